@@ -1,0 +1,37 @@
+"""Differentiable RKHS vectors, and kernel models that tune themselves.
+
+- `KernelLogisticRegression` scales, tunes and fits in one call.
+- `jaxrk_plus.kern`, `jaxrk_plus.reduce` and `jaxrk_plus.rkhs` hold kernels, reductions
+  and vectors of RKHS elements.
+- `jaxrk_plus.models` holds the models as pure functions, which `jax.grad` passes
+  through, and `tune` minimises any loss over any pytree.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxrk_plus import constraints, kern, linalg, models, reduce, rkhs, tuning
+from jaxrk_plus.tuning import tune
+
+if TYPE_CHECKING:
+    from jaxrk_plus.estimators import KernelLogisticRegression
+
+__all__ = [
+    "KernelLogisticRegression",
+    "constraints",
+    "kern",
+    "linalg",
+    "models",
+    "reduce",
+    "rkhs",
+    "tune",
+    "tuning",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Estimators load on first use, so that the core does not import scikit-learn.
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxrk_plus' has no attribute {name!r}")
+    from jaxrk_plus import estimators
+
+    return getattr(estimators, name)

@@ -1,0 +1,95 @@
+"""A kernel, together with what the user left for the estimator to decide about it."""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxrk_plus.constraints import Frozen, constraints_of
+from jaxrk_plus.estimators.columns import Columns
+from jaxrk_plus.kern import DotProductKernel, Kernel
+from jaxrk_plus.kern.base import map_parts, parts
+
+
+class Candidate(eqx.Module):
+    """What the estimators tune.
+
+    Attributes:
+        kernels: One kernel, or one for each class, all of one structure.
+        damping: See `Columns.lengths`.
+        standardized: For each part of a kernel, whether its length scale is in units
+            of the standardised columns, because the user gave none.
+        free: For each parameter of a kernel, whether to tune it.
+    """
+
+    kernels: tuple[Kernel, ...]
+    damping: Any
+    standardized: tuple[bool, ...] = eqx.field(static=True)
+    free: tuple[bool, ...] = eqx.field(static=True)
+
+    def on(self, columns: Columns) -> Any:
+        """Return the plain kernel, or one for each class, for these columns."""
+        lengths = columns.lengths(self.damping)
+        flags = iter(self.standardized * len(self.kernels))
+
+        def convert(part: Any) -> Kernel:
+            if not next(flags):
+                return part
+            if isinstance(part, DotProductKernel) and part.origin is None:
+                part = with_field(part, "origin", columns.centre)
+            return with_field(part, "length_scale", part.length_scale * lengths)
+
+        plain = map_parts(convert, self.kernels)
+        return plain if len(plain) > 1 else plain[0]
+
+    def frozen(self) -> list[Any]:
+        """List the leaves that tuning must leave alone."""
+        pairs = zip(
+            jax.tree.leaves(self.kernels), self.free * len(self.kernels), strict=True
+        )
+        held = [leaf for leaf, free in pairs if not free]
+        return held if any(self.standardized) else [*held, self.damping]
+
+    def free_names(self) -> list[str]:
+        """Name the parameters of a kernel that are tuned."""
+        pairs = zip(constraints_of(self.kernels[0]), self.free, strict=True)
+        return [
+            name
+            for (name, _, rule), free in pairs
+            if free and not isinstance(rule, Frozen)
+        ]
+
+    def per_class(self, classes: int) -> "Candidate":
+        """Give each class its own copy of the kernel."""
+        return replace(self, kernels=self.kernels * classes)
+
+    def per_column(self, width: int) -> "Candidate":
+        """Give each column its own copy of each length scale, and tune them all."""
+        if all(getattr(p, "length_scale", None) is None for p in parts(self.kernels)):
+            raise ValueError(
+                f"ard=True needs a length scale, but {self.kernels[0]!r} has none."
+            )
+
+        def widen(part: Any) -> Kernel:
+            if getattr(part, "length_scale", None) is None:
+                return part
+            return with_field(part, "length_scale", part.length_scale * np.ones(width))
+
+        kernels = map_parts(widen, self.kernels)
+        new = added_since(kernels[0], self.kernels[0])
+        return replace(self, kernels=kernels, free=tuple(map(max, new, self.free)))
+
+
+def added_since(kernel: Kernel, original: Kernel | None) -> tuple[bool, ...]:
+    """Say of each parameter of `kernel` whether it is not one of `original`'s own."""
+    given = {id(leaf) for leaf in jax.tree.leaves(original)}
+    return tuple(id(leaf) not in given for leaf in jax.tree.leaves(kernel))
+
+
+def with_field(part: Any, name: str, value: Any) -> Any:
+    """Return `part` with one field replaced, and its other leaves the same objects."""
+    return eqx.tree_at(
+        lambda k: getattr(k, name), part, value, is_leaf=lambda v: v is None
+    )

@@ -1,0 +1,55 @@
+"""What all classifiers share: labels in, and labels and probabilities out."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+
+from jaxrk_plus.estimators.base import KernelEstimator
+
+
+class KernelClassifier(ClassifierMixin, KernelEstimator):
+    """A classifier whose scores are log probabilities, up to a constant for each row."""
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the likeliest label of each row."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return the class probabilities, with one column for each of `classes_`."""
+        return softmax(self._scores(X), 1)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the logarithm of `predict_proba`, without underflow."""
+        return log_softmax(self._scores(X), 1)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return the class scores or, for two classes, the log odds of the second."""
+        scores = self.predict_log_proba(X)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def _targets(self, y: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        check_classification_targets(y)
+        self.classes_, index = np.unique(y, return_inverse=True)
+        totals = np.bincount(index, weights)
+        factors = self._class_factors(totals)
+        if (present := np.count_nonzero(factors * totals)) < 2:
+            raise ValueError(
+                f"y needs two or more classes with positive weight, but has {present} "
+                "class. Check y, sample_weight and class_weight."
+            )
+        return np.eye(len(totals))[index], weights * factors[index]
+
+    def _class_factors(self, totals: np.ndarray) -> np.ndarray:
+        if self.class_weight == "balanced":
+            return totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
+        chosen, labels = self.class_weight or {}, self.classes_.tolist()
+        # A fold may lack a class, so a stray label is suspect only beside a missing one.
+        if (stray := set(chosen) - set(labels)) and set(labels) - set(chosen):
+            raise ValueError(
+                f"class_weight names {stray}, but the classes are {labels}."
+            )
+        return np.array([chosen.get(label, 1.0) for label in labels], float)

@@ -1,0 +1,57 @@
+"""Where the columns lie and how far they spread."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+# The spread given to a constant column, so that it counts for nothing in any unit.
+_IGNORED = 1e30
+
+
+class Columns(eqx.Module):
+    """The weighted mean and deviation of each column, and the length of its tails.
+
+    Attributes:
+        centre: The means.
+        spread: The standard deviations.
+        tails: The ranges in deviations, or 1 for a constant column.
+        varies: Which columns are not constant.
+    """
+
+    centre: Float[np.ndarray, " d"]
+    spread: Float[np.ndarray, " d"]
+    tails: Float[np.ndarray, " d"]
+    varies: np.ndarray
+
+    @classmethod
+    def of(cls, points: np.ndarray, weights: np.ndarray | None) -> "Columns":
+        """Measure `points`, in a way that no unit overflows."""
+        low, extent = points.min(0), np.ptp(points, axis=0)
+        varies = extent > 2 * np.spacing(np.abs(low))
+        extent = np.where(varies, extent, 1)
+        unit = (points - low) / extent * varies
+        mean = np.average(unit, 0, weights)
+        deviation = np.sqrt(np.average((unit - mean) ** 2, 0, weights))
+        varies &= deviation > 0
+        deviation = np.where(varies, deviation, 1)
+        spread = np.where(varies, deviation * extent, _IGNORED)
+        return cls(low + mean * extent, spread, 1 / deviation, varies)
+
+    def after(self, shift: Any, scale: Any) -> "Columns":
+        """Describe the columns of `(points - shift) / scale`."""
+        centre = (self.centre - shift) / scale
+        return Columns(centre, self.spread / scale, self.tails, self.varies)
+
+    def lengths(self, damping: Any) -> Any:
+        """Return a unit for each column, keeping the total variance.
+
+        It is the deviation at `damping` 0 and in proportion to the range at 1. Scaling
+        by deviation alone blows up columns that are nearly always constant, such as
+        the border pixels of an image.
+        """
+        stretch = self.tails**damping
+        total = (self.varies / stretch**2).sum() + (self.varies.sum() == 0)
+        count = self.varies.sum() + (self.varies.sum() == 0)
+        return self.spread * stretch * (total / count) ** 0.5

@@ -1,0 +1,62 @@
+"""The hyperprior that estimators add to their criterion by default."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrk_plus.constraints import NonNegative, constraints_of
+from jaxrk_plus.estimators.candidate import Candidate
+from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty
+
+SIGNAL = 30.0  # The likeliest `signal`, before any data.
+DAMPING = 0.5  # The likeliest damping.
+_SIGNAL_SHAPE = 0.5
+_DAMPING_SPREAD = 0.5
+_LOOSE = 2.0  # The deviation of a log parameter from where it started.
+_TIGHT = 0.5  # The deviation among the copies of it that columns or classes have.
+
+
+def default_penalty(
+    candidate: Candidate, start: Candidate, kernel: Any, sample: Sample
+) -> Float[Array, ""]:
+    """Return minus the log prior of `candidate`, whose plain form is `kernel`.
+
+    It keeps tuning from chasing noise, and from running away on separable data.
+    """
+    penalty = ((candidate.damping - DAMPING) / _DAMPING_SPREAD) ** 2 / 2
+    copies = zip(*map(jax.tree.leaves, candidate.kernels), strict=True)
+    free = start.free_names()
+    for (name, first, rule), values in zip(
+        constraints_of(start.kernels[0]), copies, strict=True
+    ):
+        if name in free and isinstance(rule, NonNegative):
+            at_zero = first == 0
+            ratios = (jnp.stack(values) + at_zero) / (first + at_zero)
+            shared = jnp.exp(jnp.log(ratios).mean())
+            penalty += log_normal_penalty(shared, 1.0, _LOOSE)
+            if ratios.size > 1:
+                penalty += log_normal_penalty(ratios, shared, _TIGHT)
+    if any(name.endswith("amplitude") for name in free):
+        kernels = kernel if isinstance(kernel, tuple) else (kernel,)
+        mean = sum(signal(k, sample) for k in kernels) / len(kernels)
+        penalty += gamma_penalty(mean, _SIGNAL_SHAPE, _SIGNAL_SHAPE / SIGNAL)
+    return penalty
+
+
+@eqx.filter_jit
+def signal(kernel: Any, sample: Sample) -> Float[Array, ""]:
+    """How much scores vary among the rows under the prior, times the mean weight.
+
+    The weight belongs here because a fit sees only its product with the amplitude.
+    """
+    variances = sample.features(kernel).diag_inner()
+    if not sample.reduce:
+        # A wide kernel is mostly a constant, which is no signal. The rows are shuffled,
+        # so neighbours make random pairs.
+        shared = kernel.paired(sample.points, jnp.roll(sample.points, 1, 0))
+        variances = (variances + jnp.roll(variances, 1)) / 2 - 0.9999 * shared
+    return jnp.sum(sample.weights * variances) / jnp.sum(sample.weights > 0)

@@ -1,0 +1,79 @@
+"""Checks of the estimators' settings, one for each name that any of them takes."""
+
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from jaxrk_plus.kern import Kernel
+
+
+def _flag(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_)
+
+
+def _auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _count(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not _flag(value) and int(value) >= least
+
+
+def _size(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < np.inf
+
+
+def _splits(value: Any) -> bool:
+    splits = hasattr(value, "split") or isinstance(value, Iterable)
+    return splits and not isinstance(value, str)
+
+
+_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "kernel": (
+        "None or a kernel, such as GaussianKernel()",
+        lambda v: v is None or isinstance(v, Kernel),
+    ),
+    "tune": ("'auto', True or False", lambda v: _auto(v) or _flag(v)),
+    "ard": ("True or False", _flag),
+    "per_class": ("True or False", _flag),
+    "hyperprior": (
+        "'auto', None or a function of the kernel",
+        lambda v: _auto(v) or v is None or callable(v),
+    ),
+    "cv": ("two or more folds, or a splitter", lambda v: _count(v, 2) or _splits(v)),
+    "tune_rows": ("None or a count above 1", lambda v: v is None or _count(v, 2)),
+    "class_weight": (
+        "None, 'balanced' or a dict from labels to weights that are not negative",
+        lambda v: (
+            all(map(_size, v.values()))
+            if isinstance(v, dict)
+            else v in (None, "balanced")
+        ),
+    ),
+    "bias_variance": ("a number that is not negative", _size),
+    "dtype": (
+        "None, 'float32' or 'float64'",
+        lambda v: v in (None, "float32", "float64", np.float32, np.float64),
+    ),
+    "tol": ("None or a positive number", lambda v: v is None or (_size(v) and v > 0)),
+    "max_iter": ("a positive count", lambda v: _count(v, 1)),
+    "random_state": (
+        "None, a seed that is not negative, or a NumPy generator",
+        lambda v: v is None
+        or _count(v, 0)
+        or isinstance(v, np.random.RandomState | np.random.Generator),
+    ),
+    "verbose": (
+        "'auto', True or False",
+        lambda v: _auto(v) or _flag(v) or _count(v, 0),
+    ),
+}
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    """Raise `ValueError`, naming the setting, if one is not allowed."""
+    for name, (wanted, allowed) in _RULES.items():
+        if name in settings and not allowed(value := settings[name]):
+            raise ValueError(f"{name} must be {wanted}, but got {value!r}.")

@@ -1,0 +1,76 @@
+"""Kernels of the inner product of two points."""
+
+import abc
+from numbers import Integral
+
+import equinox as eqx
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxrk_plus._arrays import cast_like
+from jaxrk_plus.constraints import Frozen, NonNegative, Positive, constrained
+from jaxrk_plus.kern.base import Kernel, per_column
+from jaxrk_plus.linalg import matmul
+
+
+class DotProductKernel(Kernel):
+    r"""A kernel that depends only on $u^\top v$, where $u = (x - o)/\ell$.
+
+    Args:
+        length_scale: $\ell$: one number, or one per column. If it is left out,
+            estimators standardise the columns and the core uses 1.
+        origin: $o$, zero by default. It is never tuned.
+    """
+
+    length_scale: Float[ArrayLike, "*d"] | None = constrained(
+        Positive, default=None, kw_only=True
+    )
+    origin: Float[ArrayLike, "*d"] | None = constrained(
+        Frozen, default=None, kw_only=True
+    )
+
+    @abc.abstractmethod
+    def profile(self, dot: Array) -> Array:
+        """Return the kernel's value at each inner product."""
+
+    def pairwise(self, x: Array, y: Array) -> Array:
+        return self.profile(matmul(self._scaled(x), self._scaled(y).T))
+
+    def paired(self, x: Array, y: Array) -> Array:
+        return self.profile((self._scaled(x) * self._scaled(y)).sum(1))
+
+    def _scaled(self, x: Array) -> Array:
+        origin = per_column(self.origin, x, "origin", default=0.0)
+        return (x - origin) / per_column(self.length_scale, x, "length_scale")
+
+
+class LinearKernel(DotProductKernel):
+    r"""$k(x, y) = x^\top y$.
+
+    >>> float(LinearKernel()([[1, 2]], [[3, 4]])[0, 0])
+    11.0
+    """
+
+    def profile(self, dot: Array) -> Array:
+        return dot
+
+
+class PolynomialKernel(DotProductKernel):
+    r"""$k(x, y) = (x^\top y + c)^p$.
+
+    >>> float(PolynomialKernel(2, 1.0)([[1, 2]], [[3, 4]])[0, 0])
+    144.0
+
+    Args:
+        degree: $p$, a positive integer.
+        offset: $c \ge 0$.
+    """
+
+    degree: int = eqx.field(default=3, static=True)
+    offset: Float[ArrayLike, ""] = constrained(NonNegative, default=1.0)
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.degree, Integral) or self.degree < 1:
+            raise ValueError(f"degree must be a positive integer, not {self.degree}.")
+
+    def profile(self, dot: Array) -> Array:
+        return (dot + cast_like(self.offset, dot)) ** int(self.degree)

@@ -1,0 +1,59 @@
+"""Turning what users hold into points, without losing digits that matter."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxrk_plus._arrays import as_finite
+
+
+def as_points(value: Any, name: str, resolution: Any = None) -> Float[Array, "n d"]:
+    """Return `value` as an (n, d) floating-point JAX array.
+
+    Args:
+        value: An array, nested list or data frame.
+        name: What to call it in errors.
+        resolution: The lengths that must survive if JAX narrows it to float32.
+    """
+    points = as_finite(value, name)
+    if points.ndim != 2 or points.shape[1] == 0:
+        raise ValueError(
+            f"{name} must have shape (rows, columns), but got {points.shape}. Use "
+            "reshape(-1, 1) for one column, or reshape(1, -1) for one point."
+        )
+    if isinstance(points, jax.Array):
+        return points
+    dtype = jax.dtypes.canonicalize_dtype(points.dtype)
+    if dtype != points.dtype and rounding_in_float32(points, resolution) > 1e-3:
+        raise ValueError(
+            f"{name} needs more precision than float32: rounding would move points by "
+            "a visible part of the kernel's length scale. Subtract the columns' means "
+            "first, or work inside `with jax.enable_x64():`."
+        )
+    return jax.device_put(points.astype(dtype, copy=False))
+
+
+def rounding_in_float32(points: np.ndarray, resolution: Any = None) -> float:
+    """How far float32 moves `points` at most, in units of `resolution`."""
+    if len(points) == 0:
+        return 0.0
+    if resolution is None or np.size(resolution) not in (1, points.shape[1]):
+        resolution = np.maximum(np.ptp(points, axis=0), 1)
+    with np.errstate(over="ignore"):
+        moved = np.abs(points - points.astype(np.float32)).max(0)
+    return float(np.max(moved / resolution))
+
+
+def common_points(x: Array, y: Array) -> tuple[Array, Array]:
+    """Return two sets of points in one precision, if their columns agree."""
+    if x.shape[1] != y.shape[1]:
+        raise ValueError(
+            f"Expected points with {x.shape[1]} columns, but got {y.shape[1]}."
+        )
+    if x.dtype == y.dtype:
+        return x, y
+    dtype = jnp.result_type(x, y)
+    return x.astype(dtype), y.astype(dtype)

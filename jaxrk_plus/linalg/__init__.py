@@ -1,0 +1,49 @@
+"""The tiled kernel product, Gram operators, solvers and their implicit gradients."""
+
+from jaxrk_plus.linalg.krylov import Solution, cg, default_tol
+from jaxrk_plus.linalg.factor import (
+    Cholesky,
+    cholesky,
+    pivoted_cholesky,
+    rough_whitener,
+)
+from jaxrk_plus.linalg.distance import squared_distances
+from jaxrk_plus.linalg.gram import (
+    Gram,
+    LowRankGram,
+    OffsetGram,
+    PerColumnGram,
+    StoredGram,
+)
+from jaxrk_plus.linalg.implicit import Loss, NewtonSolver, implicit_optimum
+from jaxrk_plus.linalg.precision import einsum, fence, matmul, row_sums
+from jaxrk_plus.linalg.tiles import product
+from jaxrk_plus.linalg.sides import Dense, Identity, Segments, Side
+
+__all__ = [
+    "Cholesky",
+    "Dense",
+    "Gram",
+    "Identity",
+    "Loss",
+    "LowRankGram",
+    "NewtonSolver",
+    "OffsetGram",
+    "PerColumnGram",
+    "Segments",
+    "Side",
+    "Solution",
+    "StoredGram",
+    "cg",
+    "cholesky",
+    "default_tol",
+    "einsum",
+    "fence",
+    "implicit_optimum",
+    "matmul",
+    "pivoted_cholesky",
+    "product",
+    "rough_whitener",
+    "row_sums",
+    "squared_distances",
+]

@@ -1,0 +1,122 @@
+"""Cholesky factors, full and pivoted, that say when they have failed."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrk_plus._arrays import is_traced
+from jaxrk_plus.linalg.gram import Gram, LowRankGram
+from jaxrk_plus.linalg.precision import fence, matmul
+
+
+class Cholesky(eqx.Module):
+    r"""The lower-triangular $L$ of $A = LL^\top$, for one matrix or a stack.
+
+    Where `ok` is false, `factor` and everything computed from it is NaN.
+    """
+
+    factor: Float[Array, "*batch n n"]
+    ok: Bool[Array, " *batch"]
+
+    def solve(self, b: Float[Array, "*batch n k"]) -> Float[Array, "*batch n k"]:
+        """Return $A^{-1}b$."""
+        return jax.scipy.linalg.cho_solve((self.factor, True), b)
+
+    def whiten(self, b: Float[Array, "*batch n k"]) -> Float[Array, "*batch n k"]:
+        """Return $L^{-1}b$."""
+        return jax.scipy.linalg.solve_triangular(self.factor, b, lower=True)
+
+    def log_det(self) -> Float[Array, " *batch"]:
+        r"""Return $\log\det A$."""
+        return 2 * jnp.log(jnp.linalg.diagonal(self.factor)).sum(-1)
+
+
+def cholesky(matrix: Float[Array, "*batch n n"]) -> Cholesky:
+    """Factorise a positive-definite matrix. No jitter is ever added.
+
+    A pivot that is only rounding noise counts as a failure.
+
+    Raises:
+        numpy.linalg.LinAlgError: On failure. Under `jit`, check `ok` instead.
+    """
+    result = _cholesky(jnp.asarray(matrix) * 1.0)
+    if not is_traced(result.ok) and not np.all(result.ok):
+        raise np.linalg.LinAlgError(
+            f"The matrix is not positive definite in {result.factor.dtype}. "
+            "Add a ridge to its diagonal, or check that the kernel is valid."
+        )
+    return result
+
+
+@jax.jit
+def _cholesky(matrix: Array) -> Cholesky:
+    factor = jnp.linalg.cholesky(matrix)
+    noise = jnp.finfo(matrix.dtype).eps * jnp.linalg.diagonal(matrix)
+    ok = jnp.all(jnp.linalg.diagonal(factor) ** 2 > 2 * noise, -1)
+    return Cholesky(jnp.where(ok[..., None, None], factor, jnp.nan), ok)
+
+
+def rough_whitener(matrix: Float[Array, "*batch r r"]) -> Float[Array, "*batch r r"]:
+    """Return a Z with Z·matrix·Zᵀ ≈ I, for building preconditioners from small matrices.
+
+    It adds jitter, which changes how fast a solver converges but never what to. It
+    eliminates row by row in XLA because LAPACK's threads keep spinning after a call,
+    which halves the speed of the matrix products that follow.
+    """
+    size = matrix.shape[-1]
+    index, info = jnp.arange(size), jnp.finfo(matrix.dtype)
+    diagonal = index[:, None] == index
+
+    def eliminate(j: Array, work: Array) -> Array:
+        # Left of column j, `work` holds the inverse; the rest is still to be reduced.
+        row = lax.dynamic_index_in_dim(work, j, -2)
+        pivot = lax.dynamic_index_in_dim(row, j, -1)
+        multiples = jnp.where(index > j, row / pivot, 0).swapaxes(-1, -2)
+        below = (index[:, None] > j) & (index == j)
+        return jnp.where(below, -multiples, work - multiples * row)
+
+    jittered = matrix * (1 + 2 * size * info.eps * diagonal) + info.eps**3 * diagonal
+    work = lax.fori_loop(0, size, eliminate, jittered)
+    scale = lax.rsqrt(fence(jnp.sum(work * diagonal, -1, keepdims=True)))
+    return scale * jnp.where(index[:, None] > index, work, diagonal)
+
+
+@eqx.filter_jit
+def pivoted_cholesky(
+    gram: Gram, rank: int, *, keep_diagonal: bool = False
+) -> LowRankGram:
+    """Approximate `gram` from the `rank` columns that a greedy search finds best.
+
+    It costs O(n·rank²), and is differentiable at the pivots chosen. If `gram` has a
+    lower rank, the spare columns of the factor are zero.
+
+    Args:
+        gram: The matrix to approximate.
+        rank: The number of columns.
+        keep_diagonal: Whether to add what the true diagonal has left over.
+    """
+    pivots, live = _pivots(lax.stop_gradient(gram), min(rank, len(gram)))
+    columns = jnp.where(live, gram.columns(pivots), 0)
+    corner = jnp.where(live[:, None] & live, columns[pivots], jnp.diag(~live))
+    factor = cholesky(corner).whiten(columns.T).T
+    remainder = jnp.maximum(gram.diag() - jnp.sum(factor**2, 1), 0)
+    return LowRankGram(factor, remainder * keep_diagonal)
+
+
+def _pivots(gram: Gram, rank: int) -> tuple[Int[Array, " r"], Bool[Array, " r"]]:
+    diagonal = gram.diag()
+    noise = (16 + rank) * jnp.finfo(diagonal.dtype).eps * diagonal.max()
+
+    def pick(state: tuple[Array, Array], j: Array) -> tuple[tuple, tuple]:
+        rows, left = state
+        pivot = jnp.argmax(left)
+        live = left[pivot] > noise
+        row = gram.columns(pivot[None])[:, 0] - matmul(rows[:, pivot], rows)
+        row = jnp.where(live, row * lax.rsqrt(left[pivot]), 0)
+        return (rows.at[j].set(row), left - row**2), (pivot, live)
+
+    rows = jnp.zeros((rank, len(diagonal)), diagonal.dtype)
+    return lax.scan(pick, (rows, diagonal), jnp.arange(rank))[1]

@@ -1,0 +1,309 @@
+r"""Multiclass kernel logistic regression (Seeger, JMLR 9, 2008).
+
+With $\tilde K = K + \sigma^2 11^T$ and scores $u = \tilde K\alpha$, `fit` minimises
+
+$$\Phi = \sum_i w_i\,[\operatorname{logsumexp}(u_i) - y_i^T u_i]
++ \tfrac12 \alpha^T \tilde K \alpha.$$
+
+The kernel's amplitude is the only regulariser: it plays the part of an SVM's C.
+
+>>> import jax, numpy as np
+>>> from jaxrk_plus.kern import GaussianKernel
+>>> from jaxrk_plus.rkhs import FiniteVec
+>>> x = np.linspace(-3, 3, 30)[:, None]
+>>> y = abs(x[:, 0]) < 1.5
+>>> fit(FiniteVec(10.0 * GaussianKernel(1.0), x), y)([[0.0], [3.0]]).argmax(1).tolist()
+[1, 0]
+>>> def criterion(kernel):
+...     return cv_loss(FiniteVec(kernel, x), y, np.arange(30) % 5)
+>>> bool(jax.grad(criterion)(10.0 * GaussianKernel(1.0)).amplitude < 0)
+True
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxrk_plus._arrays import as_finite, is_traced
+from jaxrk_plus.linalg import Gram, OffsetGram, default_tol
+from jaxrk_plus.models.folds import Folds, as_folds
+from jaxrk_plus.models.mode import Mode, Settings, find_mode, step_without
+from jaxrk_plus.models.preconditioners import (
+    exact_inverse,
+    landmark_inverse,
+    no_inverse,
+)
+from jaxrk_plus.models.softmax import SoftmaxLoss, softmax
+from jaxrk_plus.models.targets import class_counts
+from jaxrk_plus.rkhs import Expansion, gram_operator
+from jaxrk_plus.rkhs.gram import Features, Storage, as_vectors
+
+__all__ = ["CrossValidation", "LogisticModel", "cross_validate", "cv_loss", "fit"]
+
+Solver = Literal["pcg", "cg", "exact"]
+_INVERSES: dict[str, Any] = {
+    "pcg": landmark_inverse,
+    "cg": no_inverse,
+    "exact": exact_inverse,
+}
+
+
+class LogisticModel(Expansion):
+    """A fitted model. Call it on points or on a vector for the class scores.
+
+    Attributes:
+        scores: The scores of the training rows.
+        objective: Φ.
+        converged: Whether `tol` was met. If not, derivatives of the model are NaN.
+        stalled: Whether more steps would not help, because of `noise` or a kernel
+            that is not positive semidefinite.
+        steps: Newton steps taken.
+        residual: How far the last step moved any score u, relative to 1 + |u|.
+        noise: The rounding error in the scores, on the same scale. A fit fails if it
+            exceeds both `tol` and ten times the default `tol`.
+    """
+
+    scores: Float[Array, "n c"]
+    objective: Float[Array, ""]
+    converged: Bool[Array, ""]
+    stalled: Bool[Array, ""]
+    steps: Int[Array, ""]
+    residual: Float[Array, ""]
+    noise: Float[Array, ""]
+
+    def predict_proba(self, inputs: ArrayLike | Features) -> Float[Array, "m c"]:
+        """Return the class probabilities."""
+        return softmax(self(inputs))
+
+
+class CrossValidation(NamedTuple):
+    """The result of `cross_validate`.
+
+    Attributes:
+        loss: The weighted mean held-out log loss; NaN if any solve failed.
+        scores: For each fold, the scores of every row under that fold's model.
+        model: The model fitted on all rows.
+    """
+
+    loss: Float[Array, ""]
+    scores: Float[Array, "q n c"]
+    model: LogisticModel
+
+
+def fit(
+    features: Features,
+    y: ArrayLike,
+    *,
+    n_classes: int | None = None,
+    sample_weight: ArrayLike | None = None,
+    bias_variance: ArrayLike = 16.0,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike = 100,
+    solver: Solver = "pcg",
+    gram: Gram | Storage = "auto",
+    start: Float[ArrayLike, "n c"] | None = None,
+) -> LogisticModel:
+    """Fit by Newton's method with preconditioned conjugate gradients.
+
+    A fit takes one or two hundred products with the Gram matrix. The result is
+    differentiable in the features, soft labels, weights and `bias_variance`.
+
+    Args:
+        features: A vector of n elements, or a list of one vector for each class.
+        y: Class numbers from 0, shaped (n,); or probabilities, shaped (n, c).
+        n_classes: The number of classes, if `y` is traced or misses the last class.
+        sample_weight: A weight of k equals k copies of the row; 0 leaves it out.
+        bias_variance: σ², the prior variance of each class's bias.
+        tol: Stop when a step moves no score u by more than `tol`·(1 + |u|). By default
+            1e-3 in float32 and 1e-7 in float64.
+        max_iter: The most Newton steps.
+        solver: How to solve each Newton system. `"cg"` has no preconditioner: it
+            compiles sooner, and is as quick up to a thousand rows or so. `"exact"`
+            factorises, in O(cn³) time, and pays only at extreme amplitudes.
+        gram: How to hold the Gram matrix (see `jaxrk_plus.rkhs.gram_operator`), or an
+            operator to use in its place, such as a low-rank approximation.
+        start: Coefficients to start from, such as another fit's `coef`.
+    """
+    return _fit(
+        _problem(
+            features,
+            y,
+            n_classes,
+            sample_weight,
+            bias_variance,
+            tol,
+            max_iter,
+            solver,
+            gram,
+            start,
+        )
+    )
+
+
+def cross_validate(
+    features: Features,
+    y: ArrayLike,
+    folds: Folds | ArrayLike = 5,
+    *,
+    key: PRNGKeyArray | None = None,
+    refit: bool = False,
+    **options: Any,
+) -> CrossValidation:
+    """Fit on all rows, then score each fold's rows as if they had been left out.
+
+    Args:
+        features: As for `fit`.
+        y: As for `fit`.
+        folds: A `Folds`, a fold label for each row, or a number of random folds.
+        key: The source of random folds.
+        refit: Whether to fit each fold to convergence. By default each takes one
+            Newton step from the full fit, which is close and several times cheaper.
+        **options: Any option of `fit`.
+    """
+    problem = _problem(features, y, **(fit.__kwdefaults__ | options))  # type: ignore[operator]
+    return _cross_validate(problem, as_folds(folds, len(problem.start), key), refit)
+
+
+def cv_loss(
+    features: Features,
+    y: ArrayLike,
+    folds: Folds | ArrayLike = 5,
+    *,
+    penalize_norm: bool = False,
+    **options: Any,
+) -> Float[Array, ""]:
+    r"""Return the cross-validated log loss $\Psi$, or NaN if a solve failed.
+
+    Its gradient costs two more batches of solves, however many parameters there are.
+
+    Args:
+        features: As for `fit`.
+        y: As for `fit`.
+        folds: As for `cross_validate`.
+        penalize_norm: Whether to add $\alpha^T\tilde K\alpha / 2n$, with $n$ the
+            total weight.
+        **options: Any option of `cross_validate` or `fit`.
+    """
+    loss, _, model = cross_validate(features, y, folds, **options)
+    if not penalize_norm:
+        return loss
+    weights = options.get("sample_weight")
+    total = len(model.coef) if weights is None else jnp.asarray(weights).sum()
+    return loss + jnp.sum(model.coef * model.scores) / (2 * total)
+
+
+class _Problem(NamedTuple):
+    features: Features
+    counts: Array
+    bias_variance: Array
+    start: Array
+    settings: Settings
+    gram: Gram | Storage
+
+    def prior(self) -> Gram:
+        gram = self.gram
+        if not isinstance(gram, Gram):
+            gram = gram_operator(self.features, gram)
+        return OffsetGram(gram, self.bias_variance)
+
+    def model(self, mode: Mode) -> LogisticModel:
+        penalty = jnp.sum(mode.coef * mode.scores) / 2
+        return LogisticModel(
+            features=self.features,
+            coef=mode.coef,
+            bias=self.bias_variance * mode.coef.sum(0),
+            scores=mode.scores,
+            objective=SoftmaxLoss(self.counts).value(mode.scores) + penalty,
+            converged=mode.converged,
+            stalled=mode.stalled,
+            steps=mode.steps,
+            residual=mode.change,
+            noise=mode.noise,
+        )
+
+
+def _problem(
+    features: Features,
+    y: ArrayLike,
+    n_classes: int | None,
+    sample_weight: ArrayLike | None,
+    bias_variance: ArrayLike,
+    tol: ArrayLike | None,
+    max_iter: ArrayLike,
+    solver: Solver,
+    gram: Gram | Storage,
+    start: ArrayLike | None,
+) -> _Problem:
+    """Check the arguments, and turn settings into arrays so that none recompiles."""
+    vectors = as_vectors(features)
+    n, dtype = len(vectors[0]), jnp.result_type(*(v.insp_pts for v in vectors))
+    if isinstance(features, list | tuple):
+        features, n_classes = vectors, n_classes or len(vectors)
+        if n_classes != len(vectors):
+            raise ValueError(f"Got {len(vectors)} vectors for {n_classes} classes.")
+    counts = class_counts(y, n, n_classes, sample_weight)
+    start = np.zeros(counts.shape) if start is None else as_finite(start, "start")
+    if jnp.shape(start) != counts.shape:
+        raise ValueError(
+            f"start must have shape {counts.shape}, not {jnp.shape(start)}."
+        )
+    if isinstance(gram, Gram) and len(gram) != n:
+        raise ValueError(f"gram has {len(gram)} rows, but features has {n}.")
+    if solver not in _INVERSES:
+        raise ValueError(f"solver must be one of {list(_INVERSES)}, not {solver!r}.")
+    settings = Settings(
+        _INVERSES[solver],
+        _setting(default_tol(dtype) if tol is None else tol, "tol", dtype),
+        _setting(max_iter, "max_iter", jnp.int32),
+    )
+    variance = _setting(bias_variance, "bias_variance", dtype)
+    return _Problem(features, counts.astype(dtype), variance, start.astype(dtype), settings, gram)  # type: ignore[union-attr]
+
+
+def _setting(value: Any, name: str, dtype: Any) -> Array:
+    array = as_finite(value, name)
+    if array.ndim or not (is_traced(array) or np.asarray(array) >= 0):
+        raise ValueError(f"{name} must be one number, not below zero, but got {value}.")
+    return array.astype(dtype)
+
+
+@eqx.filter_jit
+def _fit(problem: _Problem) -> LogisticModel:
+    loss = SoftmaxLoss(problem.counts)
+    mode, _ = find_mode(problem.prior(), loss, problem.start, problem.settings)
+    return problem.model(mode)
+
+
+@eqx.filter_jit
+def _cross_validate(problem: _Problem, folds: Folds, refit: bool) -> CrossValidation:
+    gram, loss, settings = (
+        problem.prior(),
+        SoftmaxLoss(problem.counts),
+        problem.settings,
+    )
+    mode, solver = find_mode(gram, loss, problem.start, settings)
+
+    def fold(train: Array, test: Array) -> tuple[Array, Array, Array]:
+        if refit:
+            own, _ = find_mode(
+                gram, loss.on(train), mode.coef * train[:, None], settings
+            )
+            scores, ok = own.scores, own.converged
+        else:
+            own_solver = solver
+            if settings.invert is exact_inverse:
+                curvature = loss.on(train).curvature(mode.scores)
+                own_solver = settings.solver(gram, curvature, settings.tol)
+            scores, ok = step_without(gram, loss, mode, own_solver, train)
+        return scores, loss.on(test).value(scores), ok
+
+    scores, losses, ok = jax.vmap(fold)(folds.train, folds.test)
+    held_out = jnp.sum(folds.test * problem.counts.sum(1))
+    failure = jnp.where(mode.converged & ok.all(), 0, jnp.nan)
+    return CrossValidation(
+        losses.sum() / held_out + failure, scores, problem.model(mode)
+    )

@@ -1,0 +1,39 @@
+"""Reading class labels, hard or soft."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxrk_plus._arrays import as_finite, as_weights, is_traced
+
+
+def class_counts(
+    y: ArrayLike, n: int, n_classes: int | None, sample_weight: ArrayLike | None
+) -> Float[Array, "n c"]:
+    """Return each row's weight for each class.
+
+    Bad values raise `ValueError`. Traced ones cannot, so they turn into NaN.
+    """
+    weights = as_weights(sample_weight, n, "sample_weight")[:, None]
+    y = as_finite(y, "y")
+    xp: Any = jnp if is_traced((y, weights)) else np
+    if y.ndim not in (1, 2) or len(y) != n:
+        raise ValueError(f"y must have shape ({n},) or ({n}, classes), not {y.shape}.")
+    if not is_traced(y):
+        y = np.asarray(y)
+    if y.ndim == 1:
+        if n_classes is None and is_traced(y):
+            raise TypeError("Traced labels hide the number of classes; pass n_classes.")
+        y = y[:, None] == np.arange(n_classes or max(int(y.max()) + 1, 2))
+    if y.shape[1] < 2 or n_classes not in (None, y.shape[1]):
+        wanted = n_classes or "two or more"
+        raise ValueError(f"y must cover {wanted} classes, but covers {y.shape[1]}.")
+    valid = (y >= 0).all(1) & (abs(y.sum(1) - 1) < 1e-3)
+    if not is_traced(valid) and not valid.all():
+        raise ValueError(
+            "y must hold class numbers 0, 1, 2, ..., or rows of probabilities that sum "
+            f"to one, but row {np.argmin(valid)} does not."
+        )
+    return xp.where(valid[:, None] & (weights >= 0), weights * y, np.nan)

@@ -1,0 +1,63 @@
+"""The Gram operator of a vector: stored if it fits, tiled if it does not."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from jaxtyping import Array, Float, Int
+
+from jaxrk_plus.linalg import Gram, PerColumnGram, StoredGram
+from jaxrk_plus.rkhs.vector import FiniteVec
+
+Features = FiniteVec | Sequence[FiniteVec]
+Storage = Literal["auto", "stored", "tiled"]
+
+# Differentiating a stored matrix briefly takes about four times its size.
+_MOST_STORED_BYTES = 2**30
+
+
+class TiledGram(Gram):
+    """The Gram matrix of `vector`, recomputed in tiles for each product."""
+
+    vector: FiniteVec
+
+    def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
+        return self.vector.inner(self.vector.combine(v))
+
+    def diag(self) -> Float[Array, " n"]:
+        return self.vector.diag_inner()
+
+    def columns(self, index: Int[Array, " r"]) -> Float[Array, "n r"]:
+        return self.vector.inner(self.vector[index])
+
+    def dense(self) -> Float[Array, "n n"]:
+        return self.vector.inner()
+
+
+def gram_operator(features: Features, storage: Storage = "auto") -> Gram:
+    """Return the Gram operator of a vector, or of one vector for each output.
+
+    Args:
+        features: A vector, or a sequence of equally long ones.
+        storage: `"auto"` stores matrices that take at most 1 GiB in all.
+    """
+    vectors = as_vectors(features)
+    if storage not in ("auto", "stored", "tiled"):
+        raise ValueError(f"Storage is 'auto', 'stored' or 'tiled', not {storage!r}.")
+    size = sum(len(v) ** 2 * v.insp_pts.dtype.itemsize for v in vectors)
+    store = storage == "stored" or (storage == "auto" and size <= _MOST_STORED_BYTES)
+    grams = tuple(StoredGram(v.inner()) if store else TiledGram(v) for v in vectors)
+    return grams[0] if isinstance(features, FiniteVec) else PerColumnGram(grams)
+
+
+def as_vectors(features: Features) -> tuple[FiniteVec, ...]:
+    """Return one vector, or one for each output, as a checked tuple."""
+    vectors = tuple(features) if isinstance(features, list | tuple) else (features,)
+    checked = tuple(v for v in vectors if isinstance(v, FiniteVec))
+    if not checked or len(checked) != len(vectors):
+        raise TypeError(
+            "features must be an RKHS vector, such as FiniteVec(kernel, X), or a list "
+            f"of them, but got {type(features).__name__}."
+        )
+    if len(sizes := {len(v) for v in checked}) > 1:
+        raise ValueError(f"features must be equally long, but got {sorted(sizes)}.")
+    return checked

@@ -1,0 +1,6 @@
+"""Tuning any pytree by the gradient of any loss."""
+
+from jaxrk_plus.tuning.priors import gamma_penalty, log_normal_penalty
+from jaxrk_plus.tuning.tuner import History, Tuned, tune
+
+__all__ = ["History", "Tuned", "gamma_penalty", "log_normal_penalty", "tune"]

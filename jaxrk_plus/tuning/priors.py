@@ -1,0 +1,20 @@
+"""Hyperpriors on positive parameters, as penalties to add to a criterion.
+
+Each is minus a log density of the parameter's logarithm, less a constant, summed over
+its entries. Divide by the number of rows before adding one to a mean loss.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+
+def gamma_penalty(value: ArrayLike, shape: float, rate: ArrayLike) -> Float[Array, ""]:
+    """A gamma prior, lowest at `shape / rate`: loose below that, and firm above."""
+    return jnp.sum(jnp.multiply(rate, value) - shape * jnp.log(value))
+
+
+def log_normal_penalty(
+    value: ArrayLike, median: ArrayLike, spread: float
+) -> Float[Array, ""]:
+    """A normal prior with deviation `spread` on the logarithm of `value / median`."""
+    return jnp.sum(jnp.log(jnp.divide(value, median)) ** 2) / (2 * spread**2)

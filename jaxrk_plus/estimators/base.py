@@ -152,10 +152,16 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         return candidate
 
     def _stage(self, start: Candidate, search: Search, rows: int) -> Candidate:
+        best = None
         for dtype in self._precisions(start.on(search.columns), search.sample, rows):
             with contextlib.suppress(FloatingPointError):
-                return search.run(start, rows, self._criterion(rows, dtype), dtype)
-        raise ValueError(_UNSOLVABLE)
+                criterion = self._criterion(rows, dtype)
+                best, blocked = search.run(best or start, rows, criterion, dtype)
+                if not blocked:
+                    break
+        if best is None:
+            raise ValueError(_UNSOLVABLE)
+        return best
 
     def _precisions(self, kernel: Any, sample: Sample, rows: int) -> list[Any]:
         """List the precisions to try for a step on `rows` rows, cheapest first."""

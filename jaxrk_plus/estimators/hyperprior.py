@@ -59,4 +59,4 @@ def signal(kernel: Any, sample: Sample) -> Float[Array, ""]:
         # so neighbours make random pairs.
         shared = kernel.paired(sample.points, jnp.roll(sample.points, 1, 0))
         variances = (variances + jnp.roll(variances, 1)) / 2 - 0.9999 * shared
-    return jnp.sum(sample.weights * variances) / jnp.sum(sample.weights > 0)
+    return jnp.sum(sample.weights * variances) / jnp.sign(sample.weights).sum()

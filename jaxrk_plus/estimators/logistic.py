@@ -123,7 +123,7 @@ class KernelLogisticRegression(KernelClassifier):
         for dtype in self._fine_enough(precisions):
             with jax.enable_x64(dtype == np.float64):
                 model = self._run(*self._inputs(kernel, sample, dtype), report=report)
-            if not model.stalled:
+            if model.converged:
                 break
         # A fit averages rounding errors away, but a prediction does not.
         return model, precisions[-1] if model.noise > 1e-3 else dtype

@@ -71,8 +71,12 @@ class Search:
 
     def run(
         self, start: Candidate, rows: int, criterion: Criterion, dtype: Any
-    ) -> Candidate:
-        """Tune the free parameters of `start` on `rows` rows."""
+    ) -> tuple[Candidate, bool]:
+        """Tune the free parameters of `start` on `rows` rows.
+
+        Returns:
+            The best candidate, and whether failing solves kept tuning from going on.
+        """
         sample = self.sample.subset(rows)
         weights = sample.weights / sample.weights.max()
         effective_rows = np.array(weights.sum() ** 2 / (weights**2).sum())
@@ -101,7 +105,7 @@ class Search:
         self.history["rows"] += [rows] * len(seen)
         self.history["kernel"] += [c.on(self.raw_columns) for c in seen]
         self.cv_loss = float(history.state[1])
-        return seen[history.best]
+        return seen[history.best], np.isnan(history.losses).sum() > 2
 
 
 def _objective(

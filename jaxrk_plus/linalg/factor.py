@@ -67,8 +67,9 @@ def rough_whitener(matrix: Float[Array, "*batch r r"]) -> Float[Array, "*batch r
     which halves the speed of the matrix products that follow.
     """
     size = matrix.shape[-1]
-    index, info = jnp.arange(size), jnp.finfo(matrix.dtype)
-    diagonal = index[:, None] == index
+    index, info = np.arange(size, dtype=np.int32), jnp.finfo(matrix.dtype)
+    diagonal = np.eye(size, dtype=matrix.dtype)
+    jitter = 2 * info.eps * diagonal
 
     def eliminate(j: Array, work: Array) -> Array:
         # Left of column j, `work` holds the inverse; the rest is still to be reduced.
@@ -78,7 +79,7 @@ def rough_whitener(matrix: Float[Array, "*batch r r"]) -> Float[Array, "*batch r
         below = (index[:, None] > j) & (index == j)
         return jnp.where(below, -multiples, work - multiples * row)
 
-    jittered = matrix * (1 + 2 * size * info.eps * diagonal) + info.eps**3 * diagonal
+    jittered = matrix * (1 + size * jitter) + info.eps**2 * jitter
     work = lax.fori_loop(0, size, eliminate, jittered)
     scale = lax.rsqrt(fence(jnp.sum(work * diagonal, -1, keepdims=True)))
     return scale * jnp.where(index[:, None] > index, work, diagonal)

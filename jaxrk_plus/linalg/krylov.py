@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
-
-from jaxrk_plus.linalg.precision import fence
 
 Linear = Callable[[Array], Array]
 
@@ -58,11 +57,10 @@ def cg(
 
     def solve(matvec: Linear, b: Array) -> Solution:
         run = iterate(
-            lambda p, _: matvec(p), lambda z: z, precondition, b, limit / 2, max_iter
+            lambda p, _: matvec(p), lambda z: z, precondition, b, limit / 4, max_iter
         )
         r = b - matvec(run.x)
-        size = _ratio(_dot(r, precondition(r)), run.initial)
-        residual = jnp.sqrt(jnp.abs(size))
+        residual = jnp.sqrt(_ratio(_dot(r, r), _dot(b, b)))
         return Solution(run.x, run.converged & (residual <= limit), run.steps, residual)
 
     def value_or_nan(matvec: Linear, b: Array) -> Array:
@@ -80,18 +78,12 @@ def cg(
 
 
 class Iterate(NamedTuple):
-    """The state of `iterate`. A name that starts with m is the image under `metric`."""
+    """Where `iterate` ended: the solution, its image under the metric, and its status."""
 
     x: Array
     mx: Array
-    r: Array
-    p: Array
-    mp: Array
-    rho: Array
-    initial: Array
-    steps: Array
-    converged: Array
-    stop: Array
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
 
 
 def iterate(
@@ -120,33 +112,34 @@ def iterate(
     """
     plain_limit = jnp.square(3 * tol) * _dot(b, b)
 
-    def step(s: Iterate) -> Iterate:
-        z = precondition(s.r)
+    # The scalars travel in one array, because XLA compiles a kernel for each array.
+    def step(state: tuple) -> tuple:
+        x, mx, r, p, mp, (last_rho, limit, steps, _, _) = state
+        z = precondition(r)
         mz = metric(z)
-        rho, plain = _dot(s.r, mz), _dot(s.r, s.r)
-        initial = jnp.where(s.steps == 0, rho, s.initial)
+        rho, plain = _dot(r, mz), _dot(r, r)
+        limit = jnp.where(steps == 0, jnp.square(tol) * rho, limit)
         blind = jnp.abs(rho) <= noise * plain
-        done = (blind | (jnp.abs(rho) <= jnp.square(tol) * initial)) & (
-            plain <= plain_limit
-        )
+        done = (blind | (jnp.abs(rho) <= limit)) & (plain <= plain_limit)
         # What the metric cannot see is removed by one plain step; then start afresh.
-        beta = jnp.where(blind, 0, _ratio(rho, s.rho))
-        p, mp = z + beta * s.p, mz + beta * s.mp
+        beta = jnp.where(blind, 0, _ratio(rho, last_rho))
+        p, mp = z + beta * p, mz + beta * mp
         q = operator(p, mp)
         curvature = _dot(mp, q)
         sound = (rho > 0) & (curvature > 0)
-        t = jnp.where(blind, ~done, jnp.where(sound, _ratio(rho, curvature), 0))
-        x, mx, r = s.x + t * p, s.mx + t * mp, s.r - t * q
-        stop = done | ~(sound | blind)
-        return Iterate(x, mx, r, p, mp, rho * ~blind, initial, s.steps + 1, done, stop)
+        t = jnp.where(blind, ~done, jnp.where(sound, rho / curvature, 0))
+        go_on = ~done & (sound | blind) & (steps + 1 < max_iter)
+        scalars = jnp.stack([rho * ~blind, limit, steps + 1, done, go_on])
+        return x + t * p, mx + t * mp, r - t * q, p, mp, scalars.astype(b.dtype)
 
-    zeros, zero, no = jnp.zeros_like(b), jnp.zeros((), b.dtype), jnp.array(False)
-    start = Iterate(zeros, zeros, b, zeros, zeros, zero, zero, jnp.int32(0), no, no)
-    return lax.while_loop(lambda s: ~s.stop & (s.steps < max_iter), step, start)
+    zeros = jnp.zeros_like(b)
+    start = zeros, zeros, b, zeros, zeros, np.array([0, 0, 0, 0, 1], b.dtype)
+    x, mx, *_, scalars = lax.while_loop(lambda state: state[-1][-1] > 0, step, start)
+    return Iterate(x, mx, scalars[3] > 0, scalars[2].astype(jnp.int32))
 
 
 def _dot(a: Array, b: Array) -> Array:
-    return fence(jnp.sum(a * b))
+    return jnp.sum(a * b)
 
 
 def _ratio(a: Array, b: Array) -> Array:

@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -24,4 +25,4 @@ def fence(x: Array) -> Array:
 
 def row_sums(x: Array) -> Array:
     """Sum an (n, c) array into (n, 1); as a product, which is quicker for small c."""
-    return fence(matmul(x, jnp.ones((x.shape[1], 1), x.dtype)))
+    return fence(matmul(x, np.ones((x.shape[1], 1), x.dtype)))

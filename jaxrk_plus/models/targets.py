@@ -30,7 +30,10 @@ def class_counts(
     if y.shape[1] < 2 or n_classes not in (None, y.shape[1]):
         wanted = n_classes or "two or more"
         raise ValueError(f"y must cover {wanted} classes, but covers {y.shape[1]}.")
-    valid = (y >= 0).all(1) & (abs(y.sum(1) - 1) < 1e-3)
+    valid = (
+        abs((jnp if is_traced(y) else np).where(y < 0, np.inf, y * 1.0).sum(1) - 1)
+        < 1e-3
+    )
     if not is_traced(valid) and not valid.all():
         raise ValueError(
             "y must hold class numbers 0, 1, 2, ..., or rows of probabilities that sum "

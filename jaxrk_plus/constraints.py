@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxrk_plus._arrays import as_finite, is_traced
+from jaxrk_plus._arrays import as_real, is_traced
 
 __all__ = [
     "Constraint",
@@ -40,7 +40,7 @@ __all__ = [
 
 
 def _parameter(value: Any) -> Any:
-    return None if value is None else as_finite(value, "A parameter")
+    return None if value is None else as_real(value, "A parameter")
 
 
 class Constraint(eqx.Module):
@@ -166,7 +166,10 @@ def constraints_of(tree: PyTree) -> list[tuple[str, Any, Constraint]]:
 def check_constraints(tree: PyTree) -> None:
     """Raise `ValueError` if a concrete parameter in `tree` breaks its constraint."""
     for name, value, rule in constraints_of(tree):
-        if not is_traced(value) and (wanted := rule.violation(np.asarray(value))):
+        if is_traced(value) or not eqx.is_inexact_array(value):
+            continue
+        known = np.asarray(value)
+        if wanted := rule.violation(known) if np.isfinite(known).all() else "finite":
             name = name or "The parameter"
             raise ValueError(f"{name} must be {wanted}, but got {value}.")
 

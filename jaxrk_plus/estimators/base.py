@@ -31,7 +31,7 @@ from jaxrk_plus.rkhs import FiniteVec
 from jaxrk_plus.rkhs.products import same_space
 
 # Up to this many rows, float64 costs next to nothing.
-_SMALL = 512
+SMALL_ROWS = 512
 
 
 class KernelEstimator(BaseEstimator, abc.ABC):
@@ -171,7 +171,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         if self.dtype is None:
             return (
                 [np.float64]
-                if rows <= _SMALL or rounding > 1e-5
+                if rows <= SMALL_ROWS or rounding > 1e-5
                 else [np.float32, np.float64]
             )
         if np.dtype(self.dtype) == np.float32 and rounding > 1e-3:

@@ -12,9 +12,12 @@ from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty
 
-SIGNAL = 30.0  # The likeliest `signal`, before any data.
+SIGNAL = 30.0  # The `signal` that tuning starts from.
 DAMPING = 0.5  # The likeliest damping.
-_SIGNAL_SHAPE = 0.5
+_SIGNAL_SHAPE, _SIGNAL_RATE = (
+    0.1,
+    1 / 60,
+)  # Nearly flat below 60, so noise gives no signal.
 _DAMPING_SPREAD = 0.5
 _LOOSE = 2.0  # The deviation of a log parameter from where it started.
 _TIGHT = 0.5  # The deviation among the copies of it that columns or classes have.
@@ -37,13 +40,14 @@ def default_penalty(
             at_zero = first == 0
             ratios = (jnp.stack(values) + at_zero) / (first + at_zero)
             shared = jnp.exp(jnp.log(ratios).mean())
-            penalty += log_normal_penalty(shared, 1.0, _LOOSE)
+            if not name.endswith("amplitude"):
+                penalty += log_normal_penalty(shared, 1.0, _LOOSE)
             if ratios.size > 1:
                 penalty += log_normal_penalty(ratios, shared, _TIGHT)
     if any(name.endswith("amplitude") for name in free):
         kernels = kernel if isinstance(kernel, tuple) else (kernel,)
         mean = sum(signal(k, sample) for k in kernels) / len(kernels)
-        penalty += gamma_penalty(mean, _SIGNAL_SHAPE, _SIGNAL_SHAPE / SIGNAL)
+        penalty += gamma_penalty(mean, _SIGNAL_SHAPE, _SIGNAL_RATE)
     return penalty
 
 

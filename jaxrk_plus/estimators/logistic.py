@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxrk_plus.estimators.base import SMALL_ROWS
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.classifier import KernelClassifier
 from jaxrk_plus.estimators.sample import Sample, in_dtype
@@ -98,8 +99,12 @@ class KernelLogisticRegression(KernelClassifier):
         double = dtype == np.float64
         return _HeldOutLoss(
             np.array(self.bias_variance, dtype),
-            np.array(1e-3 if double else 1e-2, dtype),
-            "cg" if rows <= FIRST_ROWS and (rows <= 512 or not double) else "pcg",
+            np.array((1e-7 if rows <= SMALL_ROWS else 1e-3) if double else 1e-2, dtype),
+            (
+                "cg"
+                if rows <= FIRST_ROWS and (rows <= SMALL_ROWS or not double)
+                else "pcg"
+            ),
         )
 
     def _refinement(self, sample: Sample) -> Callable[[Candidate], Candidate] | None:

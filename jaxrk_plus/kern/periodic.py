@@ -31,6 +31,10 @@ class PeriodicKernel(Kernel):
     period: Float[ArrayLike, "*d"] = constrained(Positive)
     length_scale: Float[ArrayLike, "*d"] | None = constrained(Positive, default=None)
 
+    def __check_init__(self) -> None:
+        if self.period is None:
+            raise ValueError("period must be given, in the units of the points.")
+
     def pairwise(self, x: Array, y: Array) -> Array:
         # A Gaussian kernel on the points wound onto circles.
         period = per_column(self.period, x, "period")

@@ -1,13 +1,12 @@
 """The tiled kernel product, Gram operators, solvers and their implicit gradients."""
 
-from jaxrk_plus.linalg.krylov import Solution, cg, default_tol
+from jaxrk_plus.linalg.distance import squared_distances
 from jaxrk_plus.linalg.factor import (
     Cholesky,
     cholesky,
     pivoted_cholesky,
     rough_whitener,
 )
-from jaxrk_plus.linalg.distance import squared_distances
 from jaxrk_plus.linalg.gram import (
     Gram,
     LowRankGram,
@@ -16,9 +15,10 @@ from jaxrk_plus.linalg.gram import (
     StoredGram,
 )
 from jaxrk_plus.linalg.implicit import Loss, NewtonSolver, implicit_optimum
+from jaxrk_plus.linalg.krylov import Solution, cg, default_tol
 from jaxrk_plus.linalg.precision import einsum, fence, matmul, row_sums
-from jaxrk_plus.linalg.tiles import product
 from jaxrk_plus.linalg.sides import Dense, Identity, Segments, Side
+from jaxrk_plus.linalg.tiles import product
 
 __all__ = [
     "Cholesky",

@@ -43,7 +43,8 @@ def squared_distances(
     reach = lax.stop_gradient(jnp.maximum(uu.max(), vv.max()))
     eps = jnp.finfo(u.dtype).eps
     # Multiples of `grid` have exact products, and sums of products, within `reach`.
-    grid = jnp.exp2(jnp.ceil(0.5 * jnp.log2(4 * eps * (reach + eps))))
+    # Rounding to no mantissa gives a power of two, which XLA's exp2 does not.
+    grid = lax.reduce_precision(3 * jnp.sqrt(eps * (reach + eps)), 8, 0)
     squared = lax.cond(
         reach <= _REACH,
         # Recomputing spares each route a slot for the other's intermediate values.

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxrk_plus.linalg.krylov import Iterate, Linear, iterate
 from jaxrk_plus.linalg.gram import Gram
+from jaxrk_plus.linalg.krylov import Iterate, Linear, iterate
 
 
 class Loss(eqx.Module):
@@ -49,6 +49,7 @@ class NewtonSolver(eqx.Module):
     tol: ArrayLike
     max_iter: ArrayLike
 
+    @eqx.filter_jit
     def __call__(
         self, gram: Gram, curvature: Linear, b: Float[Array, "n c"]
     ) -> Iterate:

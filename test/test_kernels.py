@@ -1,0 +1,141 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.gaussian_process import kernels as sk
+
+from jaxrk_plus import kern
+from jaxrk_plus.constraints import Positive
+from jaxrk_plus.rkhs import FiniteVec
+
+SCALES = np.array([0.7, 1.3, 2.0])
+
+
+def cauchy(x, y, width):
+    return 1 / (1 + jnp.sum((x - y) ** 2) / width**2)
+
+
+def periodic(x, y):
+    sines = np.sin(np.pi * (x[:, None] - y) / SCALES)
+    return np.exp(-2 * np.sum(sines**2, 2) / 0.8**2)
+
+
+CASES = {
+    "gaussian": (kern.GaussianKernel(1.3), sk.RBF(1.3)),
+    "gaussian per column": (kern.GaussianKernel(SCALES), sk.RBF(SCALES)),
+    "laplace": (kern.LaplaceKernel(SCALES), sk.Matern(SCALES, nu=0.5)),
+    "matern 3/2": (kern.MaternKernel(0.9), sk.Matern(0.9, nu=1.5)),
+    "matern 5/2": (kern.MaternKernel(SCALES, 2.5), sk.Matern(SCALES, nu=2.5)),
+    "linear": (kern.LinearKernel(), lambda x, y: x @ y.T),
+    "linear per column": (
+        kern.LinearKernel(length_scale=SCALES, origin=1.0),
+        lambda x, y: (x - 1) / SCALES**2 @ (y - 1).T,
+    ),
+    "polynomial": (kern.PolynomialKernel(3, 4.0), sk.DotProduct(2.0) ** 3),
+    "periodic": (kern.PeriodicKernel(SCALES, 0.8), periodic),
+    "function": (
+        kern.FunctionKernel(cauchy, width=Positive(2.0)),
+        sk.RationalQuadratic(2**0.5, 1.0),
+    ),
+    "algebra": (
+        np.float64(3) * kern.GaussianKernel(2) * kern.LinearKernel()
+        + kern.MaternKernel() * 2,
+        3 * sk.RBF(2) * sk.DotProduct(0) + 2 * sk.Matern(1.0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_equals_its_oracle_and_passes_the_shared_suite(x64, rng, name):
+    kernel, oracle = CASES[name]
+    x, y = rng.normal(size=(2, 24, 3))
+    assert_allclose(pickle.loads(pickle.dumps(kernel))(x, y), oracle(x, y), atol=1e-12)
+    kern.check_kernel(kernel)
+
+
+@pytest.mark.parametrize(
+    ("function", "fault"),
+    [
+        (lambda x, y: jnp.exp(x[0] - y[1]), "symmetric"),
+        (lambda x, y: jnp.tanh(x @ y - 1), "semidefinite"),
+        (lambda x, y: jnp.exp(-jnp.sqrt(jnp.sum((x - y) ** 2))), "gradient"),
+    ],
+)
+def test_the_shared_suite_catches_bad_kernels(function, fault):
+    with pytest.raises(AssertionError, match=fault):
+        kern.check_kernel(kern.FunctionKernel(function))
+
+
+def test_points_far_from_the_origin_are_right_or_refused():
+    seconds = 1.7e9 + np.arange(3.0)[:, None]
+    kernel = kern.GaussianKernel(1.0)
+    with jax.enable_x64():
+        assert_allclose(kernel(seconds)[0], [1, 0.606531, 0.135335], atol=1e-6)
+    for points in (seconds, seconds.astype(int), np.vstack([seconds, [[0]]])):
+        for use in (kernel, lambda x: FiniteVec(kernel, x)):
+            with pytest.raises(ValueError, match="precision"):
+                use(points)
+    single = (1e6 + np.arange(3.0)[:, None]).astype(np.float32)
+    assert_allclose(kern.GaussianKernel(0.7)(single)[0, 1], 0.360448, atol=1e-6)
+    wanted = np.exp(-2 * np.sin(np.pi / 7) ** 2)
+    assert_allclose(kern.PeriodicKernel(7.0)(single)[0, 1], wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "curvature"),
+    [
+        (kern.GaussianKernel(1.0), -1),
+        (kern.MaternKernel(1.0, 1.5), -3),
+        (kern.MaternKernel(1.0, 2.5), -5 / 3),
+    ],
+)
+@pytest.mark.parametrize("diag", [False, True])
+def test_derivatives_at_coincident_points(kernel, curvature, diag):
+    def value(x):
+        return kernel(jnp.full((1, 1), x), [[0.0]], diag).sum()
+
+    assert jax.grad(value)(0.0) == 0
+    assert_allclose(jax.grad(jax.grad(value))(0.0), curvature, rtol=1e-6)
+
+
+def test_lists_frames_and_small_integers_equal_a_clean_array(rng):
+    x = rng.integers(0, 256, (5, 2))
+    kernel = kern.GaussianKernel(100) + 1e-4 * kern.LinearKernel()
+    for held in (x.tolist(), x.astype(np.uint8), pd.DataFrame(x).astype("Int64")):
+        assert_allclose(kernel(held), kernel(x.astype(float)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: kern.GaussianKernel(0), "length_scale must be positive"),
+        (lambda: kern.GaussianKernel(np.nan), "length_scale must be finite"),
+        (lambda: -1 * kern.GaussianKernel(), "amplitude must be zero or positive"),
+        (lambda: [1, 2] * kern.GaussianKernel(), "amplitude must be one number"),
+        (lambda: kern.MaternKernel(nu=2), "nu must be"),
+        (lambda: kern.PolynomialKernel(2.5), "degree must be"),
+        (lambda: kern.PeriodicKernel(-1), "period must be positive"),
+        (lambda: kern.PeriodicKernel(None), "period"),
+        (lambda: kern.GaussianKernel(SCALES)(np.eye(2)), r"\(3,\).* 2 columns"),
+        (lambda: kern.GaussianKernel()(np.eye(2), np.ones((4, 1))), "2 columns.* 1"),
+        (lambda: kern.GaussianKernel()(np.ones(2)), r"reshape\(-1, 1\)"),
+        (lambda: kern.GaussianKernel()([[np.inf]]), "x contains NaN or infinity"),
+        (lambda: kern.LinearKernel()(np.eye(2), [[1, 2]], diag=True), "2 and 1"),
+        (lambda: kern.FunctionKernel(jnp.multiply)(np.eye(2)), "one number"),
+    ],
+)
+def test_bad_input_names_its_cause(build, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        build()
+
+
+def test_a_kernel_prints_as_it_is_written():
+    kernel = 2.5 * kern.GaussianKernel([1, 2]) + kern.MaternKernel(nu=2.5)
+    assert (
+        repr(kernel)
+        == "(2.5 * GaussianKernel(length_scale=[1, 2]) + MaternKernel(nu=2.5))"
+    )

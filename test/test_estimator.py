@@ -53,7 +53,7 @@ def test_auto_tunes_only_what_was_left_unsaid():
     scale_only = Model(3.0 * kern.GaussianKernel()).fit(X, Y)
     assert scale_only.kernel_.amplitude == 3 and len(scale_only.history_["loss"]) > 2
     both = Model(3.0 * UNIT, tune=True).fit(X, Y)
-    assert_allclose(jax.tree.leaves(both.history_["kernel"][0]), [3, 1])
+    assert_allclose(jax.tree.leaves(both.history_["kernel"][0]), [1, 3])
     assert both.kernel_.amplitude > 10 and both.kernel_.kernel.length_scale != 1
 
 
@@ -79,13 +79,13 @@ def test_bare_tuning_reaches_a_minimum_of_the_criterion_on_the_given_folds():
         X, noisy
     )
 
-    def criterion(amplitude, scale):
+    def criterion(scale, amplitude):
         grams = np.stack([amplitude * gaussian(X, X, scale) + 16] * 2)
         return held_out_loss(grams, np.eye(2)[noisy], folds, refit=False)
 
     best = np.array(jax.tree.leaves(model.kernel_))
     assert_allclose(model.cv_loss_, criterion(*best), 1e-3)
-    for factors in ([1.3, 1], [0.7, 1], [1, 1.2], [1, 0.8]):
+    for factors in ([1, 1.3], [1, 0.7], [1.2, 1], [0.8, 1]):
         assert criterion(*best * factors) > criterion(*best)
 
 

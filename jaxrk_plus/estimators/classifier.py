@@ -11,7 +11,7 @@ from jaxrk_plus.estimators.base import KernelEstimator
 
 
 class KernelClassifier(ClassifierMixin, KernelEstimator):
-    """A classifier whose scores are log probabilities, up to a constant for each row."""
+    """A classifier whose scores are log probabilities, up to a constant per row."""
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the likeliest label of each row."""
@@ -47,7 +47,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         if self.class_weight == "balanced":
             return totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
         chosen, labels = self.class_weight or {}, self.classes_.tolist()
-        # A fold may lack a class, so a stray label is suspect only beside a missing one.
+        # A fold may lack a class, so a stray label is wrong only if one is missing.
         if (stray := set(chosen) - set(labels)) and set(labels) - set(chosen):
             raise ValueError(
                 f"class_weight names {stray}, but the classes are {labels}."

@@ -75,7 +75,7 @@ def fill_gaps(
             raise ValueError(
                 f"kernel must give a finite k(x, x) ≥ 0 on X, unlike {term!r}."
             )
-        return ScaledKernel(SIGNAL * share / (size or 1), filled)
+        return SIGNAL * share / (size or 1) * filled
 
     kernel = fill(given, 1.0)
     unsaid = added_since(kernel, given if tune == "auto" else None)

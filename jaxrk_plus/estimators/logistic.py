@@ -23,7 +23,7 @@ _LONG_FIT = 8192
 
 
 class KernelLogisticRegression(KernelClassifier):
-    """A kernel classifier that tunes itself by the gradient of its cross-validated loss.
+    """A kernel classifier that tunes itself by the gradient of its held-out loss.
 
     >>> from sklearn.datasets import load_iris
     >>> X, y = load_iris(return_X_y=True)
@@ -120,14 +120,15 @@ class KernelLogisticRegression(KernelClassifier):
             dtype = self._fine_enough(precisions)[0]
             with jax.enable_x64(dtype == np.float64):
                 inputs = self._inputs(kernel, sample, dtype)
-                _newton.lower(*inputs, np.array(0), "auto").compile()
+                program: Any = _newton
+                program.lower(*inputs, np.array(0), "auto").compile()
 
     def _solve(
         self, kernel: Any, sample: Sample, precisions: list, report: Callable
     ) -> tuple[Any, Any]:
         for dtype in self._fine_enough(precisions):
             with jax.enable_x64(dtype == np.float64):
-                model = self._run(*self._inputs(kernel, sample, dtype), report=report)
+                model = self._run(report, *self._inputs(kernel, sample, dtype))
             if model.converged:
                 break
         # A fit averages rounding errors away, but a prediction does not.
@@ -143,7 +144,7 @@ class KernelLogisticRegression(KernelClassifier):
         return in_dtype(kernel, dtype), sample, options, np.zeros_like(sample.targets)
 
     def _run(
-        self, kernel: Any, sample: Sample, options: dict, start: Any, report: Callable
+        self, report: Callable, kernel: Any, sample: Sample, options: dict, start: Any
     ) -> klr.LogisticModel:
         long = len(sample) > _LONG_FIT
         gram = _gram_operator(sample.features(kernel)) if long else "auto"

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus.estimators.sample import in_dtype
 from jaxrk_plus.reduce import Reduce
@@ -63,7 +63,9 @@ def _padded(batch: np.ndarray) -> np.ndarray:
 
 
 @eqx.filter_jit
-def _scores(expansion: Expansion, points: Array, reduce: tuple[Reduce, ...]) -> Array:
+def _scores(
+    expansion: Expansion, points: ArrayLike, reduce: tuple[Reduce, ...]
+) -> Array:
     def embedded(features: FiniteVec) -> FiniteVec:
         return FiniteVec(features.k, points, reduce)
 

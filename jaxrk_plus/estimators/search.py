@@ -24,7 +24,7 @@ _MOST_ROWS = 8192
 def stages(
     candidate: Candidate, rows: int, refine: Callable | None, chosen: int | None
 ) -> list[tuple[int, Callable]]:
-    """Plan tuning, as the rows of each stage and what it makes of the last one's result.
+    """List each stage's rows, and how it gets its start from the stage before.
 
     Args:
         candidate: The starting point.

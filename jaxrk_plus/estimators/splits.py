@@ -33,7 +33,7 @@ def make_folds(
     if isinstance(cv, Integral):
         totals = np.zeros((unit.max() + 1, sample.targets.shape[1]))
         np.add.at(totals, unit, sample.targets)
-        fold = np.argsort(by_class(totals)) % cv
+        fold = np.argsort(by_class(totals)) % int(cv)
         test = fold[unit] == np.arange(int(cv))[:, None]
         return Folds(~test, test)
 

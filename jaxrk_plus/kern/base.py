@@ -71,7 +71,7 @@ class Kernel(eqx.Module):
     def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
         if isinstance(other, Kernel):
             return ProductKernel(self, other)
-        return ScaledKernel(other, self)
+        return ScaledKernel(self, other)
 
     __rmul__ = __mul__
 
@@ -94,8 +94,8 @@ class CompositeKernel(Kernel):
 class ScaledKernel(CompositeKernel):
     """`amplitude * kernel`. The amplitude is a parameter like any other."""
 
+    kernel: Kernel
     amplitude: Float[ArrayLike, ""] = constrained(NonNegative)
-    kernel: Kernel = eqx.field()
 
     def __check_init__(self) -> None:
         if jnp.ndim(self.amplitude):

@@ -60,7 +60,7 @@ def _cholesky(matrix: Array) -> Cholesky:
 
 
 def rough_whitener(matrix: Float[Array, "*batch r r"]) -> Float[Array, "*batch r r"]:
-    """Return a Z with Z·matrix·Zᵀ ≈ I, for building preconditioners from small matrices.
+    """Return a Z with Z·matrix·Zᵀ ≈ I, for the small matrices of preconditioners.
 
     It adds jitter, which changes how fast a solver converges but never what to. It
     eliminates row by row in XLA because LAPACK's threads keep spinning after a call,

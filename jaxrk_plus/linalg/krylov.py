@@ -78,7 +78,7 @@ def cg(
 
 
 class Iterate(NamedTuple):
-    """Where `iterate` ended: the solution, its image under the metric, and its status."""
+    """Where `iterate` ended: the solution, its image under the metric, the status."""
 
     x: Array
     mx: Array

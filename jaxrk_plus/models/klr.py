@@ -246,11 +246,9 @@ def _problem(
         if n_classes != len(vectors):
             raise ValueError(f"Got {len(vectors)} vectors for {n_classes} classes.")
     counts = class_counts(y, n, n_classes, sample_weight)
-    start = np.zeros(counts.shape) if start is None else as_finite(start, "start")
-    if jnp.shape(start) != counts.shape:
-        raise ValueError(
-            f"start must have shape {counts.shape}, not {jnp.shape(start)}."
-        )
+    coef: Any = np.zeros(counts.shape) if start is None else as_finite(start, "start")
+    if coef.shape != counts.shape:
+        raise ValueError(f"start must have shape {counts.shape}, not {coef.shape}.")
     if isinstance(gram, Gram) and len(gram) != n:
         raise ValueError(f"gram has {len(gram)} rows, but features has {n}.")
     if solver not in _INVERSES:
@@ -261,7 +259,9 @@ def _problem(
         _setting(max_iter, "max_iter", jnp.int32),
     )
     variance = _setting(bias_variance, "bias_variance", dtype)
-    return _Problem(features, counts.astype(dtype), variance, start.astype(dtype), settings, gram)  # type: ignore[union-attr]
+    return _Problem(
+        features, counts.astype(dtype), variance, coef.astype(dtype), settings, gram
+    )
 
 
 def _setting(value: Any, name: str, dtype: Any) -> Array:
@@ -287,7 +287,7 @@ def _cross_validate(problem: _Problem, folds: Folds, refit: bool) -> CrossValida
     )
     mode, solver = find_mode(gram, loss, problem.start, settings)
 
-    def fold(train: Array, test: Array) -> tuple[Array, Array, Array]:
+    def fold(train: Any, test: Any) -> tuple[Array, Array, Array]:
         if refit:
             own, _ = find_mode(
                 gram, loss.on(train), mode.coef * train[:, None], settings

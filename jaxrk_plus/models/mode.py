@@ -141,7 +141,7 @@ def _line_search(
         return fence(jnp.sum(d_scores * (coef + t * d_coef - force)))
 
     lengths = _TRIAL_LENGTHS.astype(coef.dtype)
-    slopes = jax.vmap(slope)(lengths)
+    slopes = jax.vmap(slope)(jnp.asarray(lengths))
     before, after = slopes[:-1], slopes[1:]
     share = jnp.where(after < 0, 1, before / (before - after))
     return jnp.sum(jnp.where(before < 0, share * np.diff(lengths), 0))

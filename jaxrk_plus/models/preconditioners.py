@@ -81,7 +81,7 @@ def landmark_inverse(gram: Gram, curvature: SoftmaxCurvature) -> LandmarkInverse
 
 
 class ExactInverse(eqx.Module):
-    """The inverse itself, from c + 1 Cholesky factors of size n (GPML, algorithm 3.3)."""
+    """The inverse itself, from c + 1 Cholesky factors of size n."""
 
     gram: Gram
     blocks: Float[Array, "c n n"]

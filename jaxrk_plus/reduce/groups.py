@@ -85,8 +85,8 @@ class SparseReduce(GroupReduce):
     """
 
     members: Take
-    element: Int[Array, " k"]
-    weights: Float[Array, " k"]
+    element: Int[np.ndarray, " k"]
+    weights: Float[np.ndarray, " k"]
     sizes: tuple[int, int, int] = eqx.field(static=True)
     max_idx: int | None = eqx.field(static=True)
 
@@ -104,7 +104,7 @@ class SparseReduce(GroupReduce):
         filled = [b.ravel() if b.size else np.zeros(len(b), int) for b in blocks]
         runs = np.maximum(counts, 1)
         self.members = Take(np.concatenate(filled))
-        self.element = np.repeat(np.arange(len(runs)), runs)  # type: ignore[assignment]
+        self.element = np.repeat(np.arange(len(runs)), runs)
         self.weights = np.repeat((counts > 0) / (runs if average else 1), runs)
         self.sizes = len(runs), int(runs.min()), int(runs.max())
         self.max_idx = max_idx
@@ -116,4 +116,6 @@ class SparseReduce(GroupReduce):
         return self.sizes[0]
 
     def runs(self, n: int) -> tuple[Take, Segments]:
-        return self.members, Segments(self.element, self.weights, *self.sizes)
+        return self.members, Segments(
+            jnp.asarray(self.element), jnp.asarray(self.weights), *self.sizes
+        )

@@ -22,7 +22,7 @@ class Expansion(eqx.Module):
     bias: Float[Array, " c"]
 
     def __call__(self, inputs: ArrayLike | Features) -> Float[Array, "m c"]:
-        """Return the scores of points, of a vector, or of one vector for each output."""
+        """Return the scores of points, of a vector, or of a vector for each output."""
         if isinstance(self.features, FiniteVec):
             return _scores(self.features, self.coef, inputs) + self.bias
         listed = isinstance(inputs, list | tuple) and isinstance(inputs[0], FiniteVec)

@@ -22,8 +22,8 @@ _DIFFERENT = "The vectors belong to different spaces: their kernels differ"
 
 def same_space(a: Kernel, b: Kernel) -> Kernel:
     """Return `a`, or raise if `b` differs; at run time, where values are traced."""
-    (leaves, structure), (others, other_structure) = map(jax.tree.flatten, (a, b))
-    if structure != other_structure:
+    leaves, others = jax.tree.leaves(a), jax.tree.leaves(b)
+    if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1:
         raise ValueError(f"{_DIFFERENT} ({a!r} and {b!r}).")
     for p, q in zip(leaves, others, strict=True):
         if p is q:

@@ -56,7 +56,7 @@ class Chart(eqx.Module):
         return [rules[i][2].from_free(free) for i, free in moved]
 
     def holding(self, values: list[Array]) -> PyTree:
-        """Return `params` with these tunable leaves, and loose constraints unwrapped."""
+        """Return `params` with these tunable leaves and no loose constraints."""
         leaves, structure = jax.tree.flatten(self.params)
         for i, value in zip(self.tunable, values, strict=True):
             leaves[i] = value

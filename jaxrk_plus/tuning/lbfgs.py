@@ -52,7 +52,7 @@ def lbfgs(x: np.ndarray, tol: float, radius: float) -> Search:
 
 
 def _solve(pairs: deque, gradient: np.ndarray) -> np.ndarray:
-    """Apply the inverse Hessian that `pairs` imply (Nocedal and Wright, alg. 7.4)."""
+    """Apply the inverse Hessian that `pairs` imply, by the two-loop recursion."""
     q, weights = gradient.copy(), []
     for s, y in reversed(pairs):
         weights.append(s @ q / (s @ y))

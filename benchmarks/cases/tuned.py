@@ -1,0 +1,62 @@
+"""KernelLogisticRegression() against a grid-searched SVC."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+from scoring import judge_classifier, side_by_side, speedup
+
+
+def data(load, name):
+    if name == "letter, 4,000 rows":
+        x, y, x_test, y_test = load("letter")
+        return x[:4000], y[:4000], x_test, y_test
+    return load(name)
+
+
+def ours(name, load):
+    from jaxrk_plus import KernelLogisticRegression
+
+    x, y, *test = data(load, name)
+    return lambda: KernelLogisticRegression().fit(x, y), judge_classifier(*test)
+
+
+def grid_search(name, load):
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+    from sklearn.svm import SVC
+
+    warnings.simplefilter("ignore", FutureWarning)  # About `probability`.
+    x, y, *test = data(load, name)
+    grid = {
+        "C": 10.0 ** np.arange(-1, 4),
+        "gamma": 4.0 ** np.arange(-3, 3) / x.shape[1],
+    }
+
+    def fit():
+        search = GridSearchCV(SVC(cache_size=1000), grid, cv=5, n_jobs=2, refit=False)
+        best = search.fit(StandardScaler().fit_transform(x), y).best_params_
+        final = SVC(**best, cache_size=1000, probability=True, random_state=0)
+        return make_pipeline(StandardScaler(), final).fit(x, y)
+
+    return fit, judge_classifier(*test)
+
+
+NAMES = ["satimage", "spam", "usps", "vowel", "ionosphere", "pima", "breastcancer"]
+JOBS = {
+    name: {"ours": partial(ours, name), "grid": partial(grid_search, name)}
+    for name in [*NAMES, "usps128", "letter, 4,000 rows"]
+}
+
+
+def row(results):
+    return {
+        "warm, s": side_by_side(results, "warm", ".2f"),
+        "speed-up": speedup(results, "warm"),
+        "cold, s": side_by_side(results, "cold", ".1f"),
+        "cold speed-up": speedup(results, "cold"),
+        "test log loss": side_by_side(results, "loss", ".3f"),
+        "test error, %": side_by_side(results, "error", ".2f"),
+        "peak MB": side_by_side(results, "megabytes", ".0f"),
+    }

@@ -19,7 +19,7 @@ def as_real(value: Any, name: str) -> Any:
     Host values stay in NumPy, so that float64 survives until a computation picks
     its precision.
     """
-    if isinstance(value, jax.Array) or is_traced(value):
+    if is_traced(value) or (isinstance(value, jax.Array) and value.dtype.kind == "f"):
         array: Any = jnp.asarray(value)
     else:
         array = np.array(value)

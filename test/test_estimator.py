@@ -123,10 +123,10 @@ def test_per_class_kernels_differ_and_make_the_model():
     )
 
 
-def test_fine_structure_is_found(rng):
-    x = rng.uniform(0, 5, (1000, 2))
+def test_structure_finer_than_the_first_kernel_is_found(rng):
+    x = rng.uniform(0, 10, (3000, 2))
     y = np.floor(x).sum(1) % 2
-    assert Model().fit(x[:500], y[:500]).score(x[500:], y[500:]) > 0.8
+    assert Model().fit(x[:2000], y[:2000]).score(x[2000:], y[2000:]) > 0.8
 
 
 def test_large_inputs_tune_on_a_subset_and_fit_on_all_in_float32(rng, monkeypatch):

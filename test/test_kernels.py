@@ -79,6 +79,11 @@ def test_points_far_from_the_origin_are_right_or_refused():
         for use in (kernel, lambda x: FiniteVec(kernel, x)):
             with pytest.raises(ValueError, match="precision"):
                 use(points)
+    with pytest.raises(ValueError, match="precision"):
+        kernel(jnp.asarray(seconds.astype(np.int32)))
+    with pytest.raises(ValueError, match="precision"):
+        spread = np.vstack([seconds, [[0]]])
+        jax.grad(lambda scale: kern.GaussianKernel(scale)(spread).sum())(1.0)
     single = (1e6 + np.arange(3.0)[:, None]).astype(np.float32)
     assert_allclose(kern.GaussianKernel(0.7)(single)[0, 1], 0.360448, atol=1e-6)
     wanted = np.exp(-2 * np.sin(np.pi / 7) ** 2)
@@ -131,6 +136,13 @@ def test_lists_frames_and_small_integers_equal_a_clean_array(rng):
 def test_bad_input_names_its_cause(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_jit_may_close_over_a_kernel_of_jax_arrays():
+    kernel = kern.GaussianKernel(jnp.ones(2)) + kern.PeriodicKernel(
+        jnp.ones(()), jnp.ones(2)
+    )
+    assert_allclose(jax.jit(lambda x: kernel(x))(np.eye(2)), kernel(np.eye(2)), 1e-6)
 
 
 def test_a_kernel_prints_as_it_is_written():

@@ -134,6 +134,17 @@ def test_jit_vmap_grad_and_second_derivatives_compose():
     )
 
 
+def test_jit_may_close_over_labels_held_in_jax():
+    y, folds = jnp.asarray(Y), jnp.asarray(FOLDS)
+    got = jax.jit(lambda features: klr.cv_loss(features, y, folds))(FEATURES)
+    assert_allclose(got, klr.cv_loss(FEATURES, Y, FOLDS))
+
+
+def test_folds_may_not_train_on_what_they_hold_out():
+    with pytest.raises(ValueError, match="holds out"):
+        Folds(np.ones((2, 4), bool), np.eye(2, 4, dtype=bool))
+
+
 def test_a_warm_start_saves_steps_and_a_wild_one_is_harmless():
     cold = klr.fit(FEATURES, Y)
     assert klr.fit(FEATURES, Y, start=cold.coef).steps <= 2 < cold.steps

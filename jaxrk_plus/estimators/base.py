@@ -21,9 +21,9 @@ from jaxrk_plus.estimators.gaps import fill_gaps, safe_transform
 from jaxrk_plus.estimators.predictor import Predictor
 from jaxrk_plus.estimators.progress import progress
 from jaxrk_plus.estimators.sample import Sample, in_dtype, merge_rows
-from jaxrk_plus.estimators.search import Criterion, Search, stages
+from jaxrk_plus.estimators.search import Criterion, Found, Search, stages
 from jaxrk_plus.estimators.settings import check_settings
-from jaxrk_plus.estimators.splits import make_folds
+from jaxrk_plus.estimators.splits import with_folds
 from jaxrk_plus.kern import GaussianKernel
 from jaxrk_plus.kern.base import parts
 from jaxrk_plus.kern.points import rounding_in_float32
@@ -69,6 +69,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """Return the loss to tune by, as a callable pytree."""
 
     @abc.abstractmethod
+    def _loss_by_chance(self, sample: Sample) -> float:
+        """Return the criterion of a model that ignores the inputs."""
+
+    @abc.abstractmethod
     def _solve(
         self, kernel: Any, sample: Sample, precisions: list, report: Callable
     ) -> tuple[Any, Any]:
@@ -96,10 +100,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
                 raise ValueError(
                     "X is an RKHS vector with its own kernel; set kernel=None."
                 )
-            given, rows, reduce = X.k, len(X), in_dtype(X.reduce, np.float64)
+            given, reduce = X.k, in_dtype(X.reduce, np.float64)
             points = validate_data(self, X.insp_pts, dtype=np.float64)
             y = validate_data(
-                copy.copy(self), np.empty((rows, 0)), y, ensure_min_features=0
+                copy.copy(self), np.empty((len(X), 0)), y, ensure_min_features=0
             )[1]
         else:
             points, y = validate_data(self, X, y, dtype=np.float64)
@@ -110,18 +114,15 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         rng = np.random.default_rng(
             seed.randint(2**31) if hasattr(seed, "randint") else seed
         )
-        sample, place = merge_rows(points, reduce, *self._targets(y, weights), rng)
+        sample, rows = merge_rows(points, reduce, *self._targets(y, weights), rng)
         raw_columns = Columns.of(sample.points, None if reduce else sample.weights)
         shift, scale = safe_transform(given, raw_columns)
         sample = replace(sample, points=(sample.points - shift) / scale)
         columns = raw_columns.after(shift, scale)
         mode = self.tune if self.tune == "auto" else bool(self.tune)
-        candidate = fill_gaps(given, sample, columns, mode)
-
-        folds = make_folds(self.cv, sample, place, y, groups) if mode else None
-        search = Search(
-            replace(sample, folds=folds), columns, raw_columns, self.hyperprior, report
-        )
+        tuning = with_folds(sample, rows, self.cv, y, groups, rng) if mode else sample
+        candidate = fill_gaps(given, tuning, columns, mode)
+        search = Search(tuning, columns, raw_columns, self.hyperprior, report)
         if mode:
             candidate = self._tuned(candidate, search, sample)
 
@@ -146,22 +147,38 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             # Compiling is most of a first fit, and tracing leaves the other cores idle.
             precisions = self._precisions(final, sample, len(sample))
             compiled = background.submit(self._compile, final, sample, precisions)
-            for rows, prepare in stages(candidate, len(sample), refine, self.tune_rows):
+            for rows, prepare in stages(
+                candidate, len(search.sample), refine, self.tune_rows
+            ):
                 candidate = self._stage(prepare(candidate), search, rows)
             compiled.result()
         return candidate
 
     def _stage(self, start: Candidate, search: Search, rows: int) -> Candidate:
-        best = None
+        first = not search.history["loss"]
+        best = self._descend(start, search, rows)
+        # Structure finer than the first kernel looks like none at all, so look closer.
+        chance = 0.95 * self._loss_by_chance(search.sample)
+        if first and start.can_narrow() and best.cv_loss > chance:
+            for factor in (0.25, 0.06):
+                closer = self._descend(start.narrowed(factor), search, rows)
+                if closer.cv_loss < min(chance, 0.95 * best.cv_loss):
+                    best = closer
+                    break
+        search.cv_loss = best.cv_loss
+        return best.candidate
+
+    def _descend(self, start: Candidate, search: Search, rows: int) -> Found:
+        found = None
         for dtype in self._precisions(start.on(search.columns), search.sample, rows):
             with contextlib.suppress(FloatingPointError):
-                criterion = self._criterion(rows, dtype)
-                best, blocked = search.run(best or start, rows, criterion, dtype)
-                if not blocked:
+                found = search.run(start, rows, self._criterion(rows, dtype), dtype)
+                start = found.candidate
+                if not found.blocked:
                     break
-        if best is None:
+        if found is None:
             raise ValueError(_UNSOLVABLE)
-        return best
+        return found
 
     def _precisions(self, kernel: Any, sample: Sample, rows: int) -> list[Any]:
         """List the precisions to try for a step on `rows` rows, cheapest first."""

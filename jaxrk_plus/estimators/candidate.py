@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrk_plus.constraints import Frozen, constraints_of
 from jaxrk_plus.estimators.columns import Columns
-from jaxrk_plus.kern import DotProductKernel, Kernel
+from jaxrk_plus.kern import DotProductKernel, Kernel, StationaryKernel
 from jaxrk_plus.kern.base import map_parts, parts
 
 
@@ -60,6 +60,24 @@ class Candidate(eqx.Module):
             for (name, _, rule), free in pairs
             if free and not isinstance(rule, Frozen)
         ]
+
+    def can_narrow(self) -> bool:
+        """Whether we chose the width of some part, and so may choose again."""
+        pairs = zip(parts(self.kernels[0]), self.standardized, strict=True)
+        return any(ours and isinstance(part, StationaryKernel) for part, ours in pairs)
+
+    def narrowed(self, factor: float) -> "Candidate":
+        """Multiply the widths that we chose by `factor`."""
+        flags = iter(self.standardized * len(self.kernels))
+
+        def narrow(part: Any) -> Kernel:
+            if not (next(flags) and isinstance(part, StationaryKernel)):
+                return part
+            return with_field(
+                part, "length_scale", np.asarray(part.length_scale) * factor
+            )
+
+        return replace(self, kernels=map_parts(narrow, self.kernels))
 
     def per_class(self, classes: int) -> "Candidate":
         """Give each class its own copy of the kernel."""

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.special import entr, log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxrk_plus.estimators.base import KernelEstimator
+from jaxrk_plus.estimators.sample import Sample
 
 
 class KernelClassifier(ClassifierMixin, KernelEstimator):
@@ -42,6 +43,9 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
                 "class. Check y, sample_weight and class_weight."
             )
         return np.eye(len(totals))[index], weights * factors[index]
+
+    def _loss_by_chance(self, sample: Sample) -> float:
+        return float(entr(np.average(sample.targets, 0, sample.weights)).sum())
 
     def _class_factors(self, totals: np.ndarray) -> np.ndarray:
         if self.class_weight == "balanced":

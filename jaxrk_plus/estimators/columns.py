@@ -28,8 +28,9 @@ class Columns(eqx.Module):
     @classmethod
     def of(cls, points: np.ndarray, weights: np.ndarray | None) -> "Columns":
         """Measure `points`, in a way that no unit overflows."""
+        points = _without_outliers(points)
         low, extent = points.min(0), np.ptp(points, axis=0)
-        varies = extent > 2 * np.spacing(np.abs(low))
+        varies = extent > 16 * np.spacing(np.abs(low))
         extent = np.where(varies, extent, 1)
         unit = (points - low) / extent * varies
         mean = np.average(unit, 0, weights)
@@ -55,3 +56,23 @@ class Columns(eqx.Module):
         total = (self.varies / stretch**2).sum() + (self.varies.sum() == 0)
         count = self.varies.sum() + (self.varies.sum() == 0)
         return self.spread * stretch * (total / count) ** 0.5
+
+
+def _without_outliers(points: np.ndarray) -> np.ndarray:
+    """Pull in values, such as a 999 for "missing", that would set a column's scale.
+
+    They are few, and cut off from the rest by a wide gap, which a heavy tail is not. A
+    column that is mostly constant is left as it is: its rare values are its content.
+    """
+    n = len(points)
+    if n < 20:
+        return points
+    ranked, tail = np.sort(points, 0), 1 + n // 40
+    varied = ranked[-1 - n // 4] > ranked[n // 4]
+
+    def ceiling(ascending: np.ndarray) -> np.ndarray:
+        top = ascending[-1 - tail :]
+        cut = varied & (np.diff(top, axis=0) > 10 * (top[:-1] - ascending[tail]))
+        return np.where(cut, top[:-1], np.inf).min(0)
+
+    return np.clip(points, -ceiling(-ranked[::-1]), ceiling(ranked))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxrk_plus.constraints import NonNegative, constraints_of
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.rkhs.gram import as_vectors
 from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty
 
 SIGNAL = 30.0  # The `signal` that tuning starts from.
@@ -18,6 +19,7 @@ _SIGNAL_SHAPE, _SIGNAL_RATE = (
     0.1,
     1 / 60,
 )  # Nearly flat below 60, so noise gives no signal.
+_LARGEST = 1e6
 _DAMPING_SPREAD = 0.5
 _LOOSE = 2.0  # The deviation of a log parameter from where it started.
 _TIGHT = 0.5  # The deviation among the copies of it that columns or classes have.
@@ -49,6 +51,13 @@ def default_penalty(
         mean = sum(signal(k, sample) for k in kernels) / len(kernels)
         penalty += gamma_penalty(mean, _SIGNAL_SHAPE, _SIGNAL_RATE)
     return penalty
+
+
+def precision_barrier(kernel: Any, sample: Sample) -> Float[Array, ""]:
+    """Zero, until the kernel is so large that even float64 could not fit with it."""
+    variances = [v.diag_inner() for v in as_vectors(sample.features(kernel))]
+    size = jnp.mean(sample.weights * jnp.stack(variances))
+    return jnp.log(jnp.maximum(size / _LARGEST, 1)) ** 2
 
 
 @eqx.filter_jit

@@ -5,7 +5,7 @@ each other's folds, and makes the order of the caller's rows irrelevant.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -67,29 +67,33 @@ class Sample(eqx.Module):
         return in_dtype(self.take(index, np.pad(self.weights, (0, extra))), dtype)
 
 
+class Rows(NamedTuple):
+    """The caller's rows that have any weight, and the place of each in a `Sample`."""
+
+    origin: Int[np.ndarray, " rows"]
+    place: Int[np.ndarray, " rows"]
+    targets: Float[np.ndarray, "rows c"]
+    weights: Float[np.ndarray, " rows"]
+
+
 def merge_rows(
     points: np.ndarray,
     reduce: Sequence[Reduce],
     targets: np.ndarray,
     weights: np.ndarray,
     rng: np.random.Generator,
-) -> tuple[Sample, Int[np.ndarray, " rows"]]:
-    """Merge copies into one row with their total weight and their mean target.
-
-    Returns:
-        The sample, and where each given row went in it; -1 if its weight was zero.
-    """
+) -> tuple[Sample, Rows]:
+    """Merge equal inputs into one row with their total weight and their mean target."""
     used = np.flatnonzero(weights)
     keys = _fingerprints(points, reduce) if reduce else points
     _, first, inverse = np.unique(keys[used], True, True, axis=0)
     order = rng.permutation(len(first))
-    place = np.full(len(weights), -1)
-    place[used] = np.argsort(order)[inverse]
-    totals = np.bincount(place[used], weights[used])
+    rows = Rows(used, np.argsort(order)[inverse], targets[used], weights[used])
+    totals = np.bincount(rows.place, rows.weights)
     sums = np.zeros((len(totals), targets.shape[1]))
-    np.add.at(sums, place[used], weights[used, None] * targets[used])
+    np.add.at(sums, rows.place, rows.weights[:, None] * rows.targets)
     picked = _pick(points, tuple(reduce), used[first[order]])
-    return Sample(*picked, sums / totals[:, None], totals), place
+    return Sample(*picked, sums / totals[:, None], totals), rows
 
 
 def by_class(targets: np.ndarray) -> Int[np.ndarray, " n"]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.columns import Columns
-from jaxrk_plus.estimators.hyperprior import default_penalty
+from jaxrk_plus.estimators.hyperprior import default_penalty, precision_barrier
 from jaxrk_plus.estimators.sample import Sample, in_dtype
 from jaxrk_plus.tuning import History, tune
 
@@ -45,6 +45,14 @@ def stages(
     return plan
 
 
+class Found(NamedTuple):
+    """The best candidate of one run, and whether failing solves cut the run short."""
+
+    candidate: Candidate
+    cv_loss: float
+    blocked: bool
+
+
 @dataclass
 class Search:
     """Tunes candidates on one sample, for any criterion, and keeps the record.
@@ -71,12 +79,8 @@ class Search:
 
     def run(
         self, start: Candidate, rows: int, criterion: Criterion, dtype: Any
-    ) -> tuple[Candidate, bool]:
-        """Tune the free parameters of `start` on `rows` rows.
-
-        Returns:
-            The best candidate, and whether failing solves kept tuning from going on.
-        """
+    ) -> Found:
+        """Tune the free parameters of `start` on `rows` rows."""
         sample = self.sample.subset(rows)
         weights = sample.weights / sample.weights.max()
         effective_rows = np.array(weights.sum() ** 2 / (weights**2).sum())
@@ -104,8 +108,8 @@ class Search:
         self.history["loss"] += history.losses
         self.history["rows"] += [rows] * len(seen)
         self.history["kernel"] += [c.on(self.raw_columns) for c in seen]
-        self.cv_loss = float(history.state[1])
-        return seen[history.best], np.isnan(history.losses).sum() > 2
+        failures = np.isnan(history.losses).sum()
+        return Found(seen[history.best], float(history.state[1]), failures > 2)
 
 
 def _objective(
@@ -121,9 +125,9 @@ def _objective(
 ) -> tuple[Array, tuple[Array, Array]]:
     kernel = candidate.on(columns)
     loss, warm = criterion(sample.features(kernel), sample, state[0])
-    penalty: Any = 0.0
     if hyperprior == "auto":
-        penalty = default_penalty(candidate, start, kernel, sample)
-    elif hyperprior is not None:
-        penalty = hyperprior(candidate.on(raw_columns))
-    return loss + penalty / effective_rows, (warm, loss)
+        extra = default_penalty(candidate, start, kernel, sample) / effective_rows
+    else:
+        own = 0.0 if hyperprior is None else hyperprior(candidate.on(raw_columns))
+        extra = own / effective_rows + precision_barrier(kernel, sample)
+    return loss + extra, (warm, loss)

@@ -1,5 +1,6 @@
-"""Folds that no group, and no set of identical rows, straddles."""
+"""Choosing what to hold out, so that the criterion neither leaks nor misleads."""
 
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -9,45 +10,97 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from sklearn.model_selection import check_cv
 
-from jaxrk_plus.estimators.sample import Sample, by_class
+from jaxrk_plus.estimators.sample import Rows, Sample, by_class
 from jaxrk_plus.models import Folds
 
+_MOST_DRAWS = 8192
 
-def make_folds(
-    cv: Any, sample: Sample, place: Int[np.ndarray, " rows"], y: Any, groups: Any
-) -> Folds:
-    """Return folds over the merged rows of `sample`.
+
+def with_folds(
+    sample: Sample, rows: Rows, cv: Any, y: Any, groups: Any, rng: np.random.Generator
+) -> Sample:
+    """Return the sample to tune on, with folds that no group or copy straddles.
 
     Args:
-        cv: A number of random, stratified folds; a splitter; or (train, test) pairs.
         sample: The merged rows, already shuffled.
-        place: Where each of the caller's rows went in `sample`, or -1.
+        rows: The caller's rows.
+        cv: A number of random, stratified folds; a splitter; or (train, test) pairs.
         y: The caller's targets, for a splitter.
         groups: The group of each of the caller's rows, or `None`.
+        rng: The source of random choices.
     """
-    used = np.flatnonzero(place >= 0)
     unit = np.arange(len(sample))
     if groups is not None:
-        unit = _linked(place[used], _group_numbers(groups, len(place))[used])
+        numbers = _group_numbers(groups, len(y))[rows.origin]
+        unit = _linked(rows.place, numbers)
+
+    if _coincide(sample, rows, unit):
+        drawn = _draw(rows, len(sample), rng)
+        weight = min(rows.weights.sum() / len(drawn), 1.0)
+        sample = sample.take(rows.place[drawn], np.full(len(drawn), weight))
+        sample, leader = replace(sample, targets=rows.targets[drawn]), drawn
+        unit = np.arange(len(drawn))
+        if groups is not None:
+            unit = _linked(unit, numbers[drawn])
+    else:
+        leader = _one_of_each(unit[rows.place], rows.weights, rng)[unit]
 
     if isinstance(cv, Integral):
-        totals = np.zeros((unit.max() + 1, sample.targets.shape[1]))
-        np.add.at(totals, unit, sample.targets)
-        fold = np.argsort(by_class(totals)) % int(cv)
-        test = fold[unit] == np.arange(int(cv))[:, None]
-        return Folds(~test, test)
-
-    rows = np.empty((len(place), 1))
-    given = Folds.from_splits(check_cv(cv).split(rows, y, groups), len(place))
-    # Each unit goes wherever the splitter put its first row.
-    leader = used[np.unique(unit[place[used]], return_index=True)[1]][unit]
-    folds = Folds(given.train[:, leader], given.test[:, leader])
-    if not np.any(folds.test[folds.train.any(1)]):
+        folds = _dealt(sample, unit, int(cv))
+    else:
+        # Each row goes wherever the splitter put its leader.
+        splits = check_cv(cv).split(np.empty((len(y), 1)), y, groups)
+        given, at = Folds.from_splits(splits, len(y)), rows.origin[leader]
+        folds = Folds(given.train[:, at], given.test[:, at])
+    if len(sample) > 1 and not np.any(folds.test[folds.train.any(1)]):
         raise ValueError(
-            "cv leaves no rows to hold out once copies and groups are kept together. "
-            "Pass a number of folds instead."
+            "cv and groups leave nothing to hold out, as when there is only one group. "
+            "Give finer groups or a number of folds, or set tune=False."
         )
-    return folds
+    return replace(sample, folds=folds)
+
+
+def _coincide(sample: Sample, rows: Rows, unit: np.ndarray) -> bool:
+    """Whether equal rows are separate observations of discrete inputs, not copies.
+
+    New rows will then repeat these, and holding out all of one value would tune for
+    categories never seen. Copies cannot disagree about the target, make up a small
+    table with high counts, or chain most groups together.
+    """
+    differs = np.any(~np.isclose(rows.targets, sample.targets[rows.place]), 1)
+    disagree = rows.weights[differs].sum() > 0.1 * rows.weights.sum()
+    small_table = len(sample) <= 32 and sample.weights.mean() >= 10
+    chained = len(rows.place) > len(sample) and np.bincount(unit).max() > 0.8 * len(
+        unit
+    )
+    return bool(disagree or small_table or chained)
+
+
+def _draw(rows: Rows, least: int, rng: np.random.Generator) -> Int[np.ndarray, " m"]:
+    """Pick a row for each unit of weight, evenly, whatever order they came in."""
+    order = np.lexsort([*rows.targets.T, rows.place])
+    reach = np.cumsum(rows.weights[order])
+    count = max(min(round(reach[-1]), _MOST_DRAWS), least)
+    marks = (np.arange(count) + rng.uniform(0.1, 0.9, count)) * reach[-1] / count
+    return rng.permutation(order[np.searchsorted(reach, marks)])
+
+
+def _one_of_each(
+    unit: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Pick one row of each unit, in proportion to its weight."""
+    order, totals = np.argsort(unit, kind="stable"), np.bincount(unit, weights)
+    reach = np.cumsum((weights / totals[unit])[order])
+    marks = np.arange(len(totals)) + rng.uniform(0.01, 0.99, len(totals))
+    return order[np.searchsorted(reach, marks)]
+
+
+def _dealt(sample: Sample, unit: np.ndarray, count: int) -> Folds:
+    """Deal the units into folds, class by class."""
+    totals = np.zeros((unit.max() + 1, sample.targets.shape[1]))
+    np.add.at(totals, unit, sample.targets)
+    test = np.argsort(by_class(totals))[unit] % count == np.arange(count)[:, None]
+    return Folds(~test, test)
 
 
 def _group_numbers(groups: Any, count: int) -> np.ndarray:
@@ -62,10 +115,4 @@ def _linked(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     count = rows.max() + 1
     size = count + groups.max() + 1
     links = coo_array((np.ones(len(rows)), (rows, count + groups)), (size, size))
-    unit = connected_components(links, directed=False)[1][:count]
-    if unit.max() == 0 and count > 1:
-        raise ValueError(
-            "groups, with the identical rows that link them, leave only one group, so "
-            "nothing can be held out. Give finer groups, or set tune=False."
-        )
-    return unit
+    return connected_components(links, directed=False)[1][:count]

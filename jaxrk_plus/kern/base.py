@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus._arrays import cast_like, is_traced, known_equal
-from jaxrk_plus.constraints import NonNegative, check_constraints, constrained
+from jaxrk_plus.constraints import NonNegative, check_constraints, constrained, unwrap
 from jaxrk_plus.kern.points import as_points, common_points
 from jaxrk_plus.linalg import product
 
@@ -88,6 +88,10 @@ class CompositeKernel(Kernel):
 
     def resolution(self) -> Any:
         known = [r for part in parts(self) if (r := part.resolution()) is not None]
+        if len(sizes := {np.size(r) for r in known} - {1}) > 1:
+            raise ValueError(
+                f"The kernel's parts expect {sorted(sizes)} columns at once."
+            )
         return np.min(np.broadcast_arrays(*known), 0) if known else None
 
 
@@ -170,6 +174,8 @@ def _is_part(node: Any) -> bool:
 
 
 def _show(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"dict({', '.join(f'{k}={_show(v)}' for k, v in unwrap(value).items())})"
     if isinstance(value, np.ndarray | np.floating | jax.Array) and not is_traced(value):
         return np.array2string(
             np.asarray(value),

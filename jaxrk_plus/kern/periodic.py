@@ -51,5 +51,7 @@ class PeriodicKernel(Kernel):
     def resolution(self) -> Any:
         if is_traced(self):
             return None
-        scale = 1.0 if self.length_scale is None else np.min(self.length_scale)
+        scale = (
+            1.0 if self.length_scale is None else np.asarray(self.length_scale).min()
+        )
         return np.asarray(self.period) * min(scale, 1.0) / (2 * np.pi)

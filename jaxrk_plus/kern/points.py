@@ -40,10 +40,15 @@ def rounding_in_float32(points: np.ndarray, resolution: Any = None) -> float:
     """How far float32 moves `points` at most, in units of `resolution`."""
     if len(points) == 0:
         return 0.0
-    if resolution is None or np.size(resolution) not in (1, points.shape[1]):
-        resolution = np.maximum(np.ptp(points, axis=0), 1)
     with np.errstate(over="ignore"):
         moved = np.abs(points - points.astype(np.float32)).max(0)
+    if resolution is None or np.size(resolution) not in (1, points.shape[1]):
+        resolution = np.ones(points.shape[1])
+        for j in np.flatnonzero(moved > 1e-5):
+            # With no length to go by, protect the column's spread and its neighbours.
+            gaps = np.diff(np.unique(points[:, j]))
+            if len(gaps):
+                resolution[j] = max(min(gaps.sum(), 1e3 * np.median(gaps)), 1)
     return float(np.max(moved / resolution))
 
 

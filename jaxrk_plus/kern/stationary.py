@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
@@ -48,7 +49,7 @@ class StationaryKernel(Kernel):
     def resolution(self) -> Any:
         if self.length_scale is None:
             return 1.0
-        return None if is_traced(self.length_scale) else self.length_scale
+        return None if is_traced(self.length_scale) else np.asarray(self.length_scale)
 
 
 class GaussianKernel(StationaryKernel):

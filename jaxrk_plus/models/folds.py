@@ -22,6 +22,17 @@ class Folds(eqx.Module):
     train: Bool[Array | np.ndarray, "q n"]
     test: Bool[Array | np.ndarray, "q n"]
 
+    def __check_init__(self) -> None:
+        if is_traced(self):
+            return
+        train, test = np.asarray(self.train), np.asarray(self.test)
+        masks = train.dtype == test.dtype == bool and train.ndim == 2
+        if not masks or train.shape != test.shape or np.any(train & test):
+            raise ValueError(
+                "folds must be two boolean masks shaped (folds, rows), and no fold may "
+                "train on a row that it holds out."
+            )
+
     @classmethod
     def random(cls, key: PRNGKeyArray, n: int, count: int) -> "Folds":
         """Deal n rows into `count` folds of equal size, to within one."""
@@ -51,8 +62,6 @@ class Folds(eqx.Module):
         masks = np.zeros((2, len(pairs), n), bool)
         for fold, (train, test) in enumerate(pairs):
             masks[0, fold, train] = masks[1, fold, test] = True
-        if np.any(masks[0] & masks[1]) or not masks[1].any():
-            raise ValueError("folds must hold rows out, and never train on those rows.")
         return cls(masks[0], masks[1])
 
 

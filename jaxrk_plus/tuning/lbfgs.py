@@ -23,7 +23,9 @@ def lbfgs(x: np.ndarray, tol: float, radius: float) -> Search:
     while np.any(gradient):
         negligible = tol * max(abs(value), floor)
         step = -stretch * _solve(pairs, gradient)
-        if -gradient @ step <= 2 * negligible and gain <= 10 * negligible:
+        # The slope is tested too, as one stiff direction makes every step look small.
+        flat = np.abs(gradient).max() * np.sqrt(tol) <= 3 * negligible
+        if flat and -gradient @ step <= 2 * negligible and gain <= 10 * negligible:
             break
         length = np.abs(step).max() if pairs else np.linalg.norm(step)
         if capped := length > radius or not pairs:

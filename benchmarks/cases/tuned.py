@@ -46,7 +46,7 @@ def grid_search(name, load):
 NAMES = ["satimage", "spam", "usps", "vowel", "ionosphere", "pima", "breastcancer"]
 JOBS = {
     name: {"ours": partial(ours, name), "grid": partial(grid_search, name)}
-    for name in [*NAMES, "usps128", "letter, 4,000 rows"]
+    for name in [*NAMES, "letter, 4,000 rows"]
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrk_plus.constraints import NonNegative, constraints_of
@@ -66,10 +67,13 @@ def signal(kernel: Any, sample: Sample) -> Float[Array, ""]:
 
     The weight belongs here because a fit sees only its product with the amplitude.
     """
-    variances = sample.features(kernel).diag_inner()
-    if not sample.reduce:
+    if sample.reduce:
+        variances = sample.features(kernel).diag_inner()
+    else:
         # A wide kernel is mostly a constant, which is no signal. The rows are shuffled,
         # so neighbours make random pairs.
-        shared = kernel.paired(sample.points, jnp.roll(sample.points, 1, 0))
-        variances = (variances + jnp.roll(variances, 1)) / 2 - 0.9999 * shared
+        x, y = sample.points, jnp.roll(sample.points, 1, 0)
+        values = kernel.paired(jnp.vstack([x, y, x]), jnp.vstack([x, y, y]))
+        shares = np.array([[0.5], [0.5], [-0.9999]], values.dtype)
+        variances = shares * values.reshape(3, -1)
     return jnp.sum(sample.weights * variances) / jnp.sign(sample.weights).sum()

@@ -121,7 +121,7 @@ class KernelLogisticRegression(KernelClassifier):
             with jax.enable_x64(dtype == np.float64):
                 inputs = self._inputs(kernel, sample, dtype)
                 program: Any = _newton
-                program.lower(*inputs, np.array(0), "auto").compile()
+                program.lower(*inputs, None, np.array(0), "auto").compile()
 
     def _solve(
         self, kernel: Any, sample: Sample, precisions: list, report: Callable
@@ -141,14 +141,14 @@ class KernelLogisticRegression(KernelClassifier):
         sample = sample.padded(dtype)
         tol = np.array(self.tol or default_tol(dtype), dtype)
         options = {"bias_variance": np.array(self.bias_variance, dtype), "tol": tol}
-        return in_dtype(kernel, dtype), sample, options, np.zeros_like(sample.targets)
+        return in_dtype(kernel, dtype), sample, options
 
     def _run(
-        self, report: Callable, kernel: Any, sample: Sample, options: dict, start: Any
+        self, report: Callable, kernel: Any, sample: Sample, options: dict
     ) -> klr.LogisticModel:
         long = len(sample) > _LONG_FIT
         gram = _gram_operator(sample.features(kernel)) if long else "auto"
-        steps = 0
+        start, steps = None, 0
         while True:
             allowed = np.array(min(self.max_iter - steps, 3 if long else self.max_iter))
             model = jax.device_get(

@@ -43,8 +43,10 @@ def product(
     left = Identity(len(x)) if left is None else left
     right = Identity(len(x if y is None else y)) if right is None else right
     if tile is None:
-        # A CPU wants tiles that stay in cache, an accelerator few and large launches.
-        tile = 1024 if jax.default_backend() == "cpu" else 8192
+        # A CPU wants tiles that stay in cache, unless preparing their many columns
+        # costs more. An accelerator wants few and large launches.
+        on_cpu = 1024 if x.shape[1] < 128 else 2048
+        tile = on_cpu if jax.default_backend() == "cpu" else 8192
     return _product(pairwise, x, y, left, right, tile, mirrored)
 
 

@@ -165,7 +165,7 @@ def cross_validate(
         **options: Any option of `fit`.
     """
     problem = _problem(features, y, **(fit.__kwdefaults__ | options))  # type: ignore[operator]
-    return _cross_validate(problem, as_folds(folds, len(problem.start), key), refit)
+    return _cross_validate(problem, as_folds(folds, len(problem.counts), key), refit)
 
 
 def cv_loss(
@@ -200,7 +200,7 @@ class _Problem(NamedTuple):
     features: Features
     counts: Array
     bias_variance: Array
-    start: Array
+    start: Array | None
     settings: Settings
     gram: Gram | Storage
 
@@ -246,8 +246,8 @@ def _problem(
         if n_classes != len(vectors):
             raise ValueError(f"Got {len(vectors)} vectors for {n_classes} classes.")
     counts = class_counts(y, n, n_classes, sample_weight)
-    coef: Any = np.zeros(counts.shape) if start is None else as_finite(start, "start")
-    if coef.shape != counts.shape:
+    coef = None if start is None else as_finite(start, "start").astype(dtype)
+    if coef is not None and coef.shape != counts.shape:
         raise ValueError(f"start must have shape {counts.shape}, not {coef.shape}.")
     if isinstance(gram, Gram) and len(gram) != n:
         raise ValueError(f"gram has {len(gram)} rows, but features has {n}.")
@@ -259,9 +259,7 @@ def _problem(
         _setting(max_iter, "max_iter", jnp.int32),
     )
     variance = _setting(bias_variance, "bias_variance", dtype)
-    return _Problem(
-        features, counts.astype(dtype), variance, coef.astype(dtype), settings, gram
-    )
+    return _Problem(features, counts.astype(dtype), variance, coef, settings, gram)
 
 
 def _setting(value: Any, name: str, dtype: Any) -> Array:

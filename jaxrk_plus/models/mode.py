@@ -54,7 +54,7 @@ class Mode(NamedTuple):
 
 
 def find_mode(
-    gram: Gram, loss: SoftmaxLoss, start: Float[Array, "n c"], settings: Settings
+    gram: Gram, loss: SoftmaxLoss, start: Float[Array, "n c"] | None, settings: Settings
 ) -> tuple[Mode, NewtonSolver]:
     """Minimise loss(Kα) + αᵀKα/2, differentiably in `gram` and `loss`.
 
@@ -86,8 +86,10 @@ def step_without(
     )
 
 
-def _newton(gram: Gram, loss: SoftmaxLoss, start: Array, settings: Settings) -> Mode:
-    most_noise = 10 * default_tol(start.dtype)
+def _newton(
+    gram: Gram, loss: SoftmaxLoss, start: Array | None, settings: Settings
+) -> Mode:
+    most_noise = 10 * default_tol(loss.counts.dtype)
 
     def step(mode: Mode) -> Mode:
         coef, scores = mode.coef, mode.scores
@@ -111,14 +113,17 @@ def _newton(gram: Gram, loss: SoftmaxLoss, start: Array, settings: Settings) -> 
         stalled = ~converged & (settled | ~(t * change > 0))
         return Mode(coef, scores, mode.steps + 1, change, noise, converged, stalled)
 
-    # A start from another kernel can be worse than none, so take only what helps of it.
-    zeros, scores = jnp.zeros_like(start), gram.apply(start)
-    t = _line_search(loss, zeros, zeros, start, scores)
-    one, no = jnp.ones((), start.dtype), jnp.array(False)
+    coef = scores = jnp.zeros_like(loss.counts)
+    if start is not None:
+        # A start from another kernel can be worse than none, so take only what helps.
+        reached = gram.apply(start)
+        t = _line_search(loss, coef, scores, start, reached)
+        coef, scores = t * start, t * reached
+    one, no = jnp.ones((), loss.counts.dtype), jnp.array(False)
     return lax.while_loop(
         lambda mode: ~mode.converged & ~mode.stalled & (mode.steps < settings.max_iter),
         step,
-        Mode(t * start, t * scores, jnp.int32(0), one, one, no, no),
+        Mode(coef, scores, jnp.int32(0), one, one, no, no),
     )
 
 

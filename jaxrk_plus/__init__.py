@@ -1,6 +1,7 @@
 """Differentiable RKHS vectors, and kernel models that tune themselves.
 
-- `KernelLogisticRegression` scales, tunes and fits in one call.
+- `jaxrk_plus.estimators.KernelLogisticRegression`, also importable from here, scales,
+  tunes and fits in one call.
 - `jaxrk_plus.kern`, `jaxrk_plus.reduce` and `jaxrk_plus.rkhs` hold kernels, reductions
   and vectors of RKHS elements.
 - `jaxrk_plus.models` holds the models as pure functions, which `jax.grad` passes
@@ -13,11 +14,13 @@ from jaxrk_plus import constraints, kern, linalg, models, reduce, rkhs, tuning
 from jaxrk_plus.tuning import tune
 
 if TYPE_CHECKING:
-    from jaxrk_plus.estimators import KernelLogisticRegression
+    from jaxrk_plus.estimators import (
+        KernelLogisticRegression as KernelLogisticRegression,
+    )
 
 __all__ = [
-    "KernelLogisticRegression",
     "constraints",
+    "estimators",
     "kern",
     "linalg",
     "models",
@@ -26,11 +29,12 @@ __all__ = [
     "tune",
     "tuning",
 ]
+_ESTIMATORS = ("KernelLogisticRegression",)
 
 
 def __getattr__(name: str) -> Any:
     # Estimators load on first use, so that the core does not import scikit-learn.
-    if name not in __all__:
+    if name not in _ESTIMATORS:
         raise AttributeError(f"module 'jaxrk_plus' has no attribute {name!r}")
     from jaxrk_plus import estimators
 

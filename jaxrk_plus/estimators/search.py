@@ -108,7 +108,7 @@ class Search:
         self.history["loss"] += history.losses
         self.history["rows"] += [rows] * len(seen)
         self.history["kernel"] += [c.on(self.raw_columns) for c in seen]
-        failures = np.isnan(history.losses).sum()
+        failures = int(np.isnan(history.losses).sum())
         return Found(seen[history.best], float(history.state[1]), failures > 2)
 
 

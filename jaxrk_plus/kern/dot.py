@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxrk_plus._arrays import cast_like
 from jaxrk_plus.constraints import Frozen, NonNegative, Positive, constrained
 from jaxrk_plus.kern.base import Kernel, per_column
-from jaxrk_plus.linalg import matmul
+from jaxrk_plus.linalg import fence, matmul
 
 
 class DotProductKernel(Kernel):
@@ -36,7 +36,7 @@ class DotProductKernel(Kernel):
         return self.profile(matmul(self._scaled(x), self._scaled(y).T))
 
     def paired(self, x: Array, y: Array) -> Array:
-        return self.profile((self._scaled(x) * self._scaled(y)).sum(1))
+        return self.profile(fence((self._scaled(x) * self._scaled(y)).sum(1)))
 
     def _scaled(self, x: Array) -> Array:
         origin = per_column(self.origin, x, "origin", default=0.0)

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxrk_plus._arrays import is_traced
 from jaxrk_plus.constraints import Positive, constrained
 from jaxrk_plus.kern.base import Kernel, per_column
-from jaxrk_plus.linalg import squared_distances
+from jaxrk_plus.linalg import fence, squared_distances
 
 
 class StationaryKernel(Kernel):
@@ -44,7 +44,7 @@ class StationaryKernel(Kernel):
 
     def paired(self, x: Array, y: Array) -> Array:
         scale = per_column(self.length_scale, x, "length_scale")
-        return self.profile(jnp.sum(((x - y) / scale) ** 2, 1))
+        return self.profile(fence(jnp.sum(((x - y) / scale) ** 2, 1)))
 
     def resolution(self) -> Any:
         if self.length_scale is None:

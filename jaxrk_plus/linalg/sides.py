@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxrk_plus.linalg.precision import einsum
+from jaxrk_plus.linalg.precision import einsum, fence
 
 
 class Tile(eqx.Module):
@@ -85,7 +85,9 @@ class Dense(Side):
     def reduce(self, block: Array, tile: Tile, axis: int) -> Array:
         weights = tile.mask(tile.take(self.weights))
         if len(self) == 1:  # XLA's matrix-vector product would use one CPU core.
-            return jnp.sum(block * weights.swapaxes(0, axis), axis, keepdims=True)
+            return fence(
+                jnp.sum(block * weights.swapaxes(0, axis), axis, keepdims=True)
+            )
         if axis == 0:
             return einsum("im,ij->mj", weights, block)
         return einsum("ij,jm->im", block, weights)

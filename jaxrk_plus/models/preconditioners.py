@@ -9,7 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxrk_plus.linalg import Cholesky, Gram, cholesky, einsum, matmul, rough_whitener
+from jaxrk_plus.linalg import (
+    Cholesky,
+    Gram,
+    cholesky,
+    einsum,
+    fence,
+    matmul,
+    rough_whitener,
+)
 from jaxrk_plus.models.softmax import SoftmaxCurvature
 
 _MOST_EXACT_BYTES = 2**33
@@ -64,7 +72,7 @@ def landmark_inverse(gram: Gram, curvature: SoftmaxCurvature) -> LandmarkInverse
     basis = einsum("...ns,...rs->...nr", columns, to_basis)
 
     # Flatten the spectrum only down to about the level of what the landmarks miss.
-    missed = jnp.maximum(gram.diag() - jnp.sum(basis**2, -1), 0)
+    missed = jnp.maximum(gram.diag() - fence(jnp.sum(basis**2, -1)), 0)
     level = 1 + 2 * jnp.sum(weights.T * missed) / (classes * rank)
     scaled = weights.T * (classes / (classes - 1) / level)
 

@@ -7,17 +7,10 @@ import numpy as np
 from scoring import judge_classifier, side_by_side, speedup
 
 
-def data(load, name):
-    if name == "letter, 4,000 rows":
-        x, y, x_test, y_test = load("letter")
-        return x[:4000], y[:4000], x_test, y_test
-    return load(name)
-
-
 def ours(name, load):
     from jaxrk_plus import KernelLogisticRegression
 
-    x, y, *test = data(load, name)
+    x, y, *test = load(name)
     return lambda: KernelLogisticRegression().fit(x, y), judge_classifier(*test)
 
 
@@ -28,7 +21,7 @@ def grid_search(name, load):
     from sklearn.svm import SVC
 
     warnings.simplefilter("ignore", FutureWarning)  # About `probability`.
-    x, y, *test = data(load, name)
+    x, y, *test = load(name)
     grid = {
         "C": 10.0 ** np.arange(-1, 4),
         "gamma": 4.0 ** np.arange(-3, 3) / x.shape[1],
@@ -46,7 +39,7 @@ def grid_search(name, load):
 NAMES = ["satimage", "spam", "usps", "vowel", "ionosphere", "pima", "breastcancer"]
 JOBS = {
     name: {"ours": partial(ours, name), "grid": partial(grid_search, name)}
-    for name in [*NAMES, "letter, 4,000 rows"]
+    for name in NAMES
 }
 
 

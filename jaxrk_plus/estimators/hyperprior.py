@@ -16,10 +16,8 @@ from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty
 
 SIGNAL = 30.0  # The `signal` that tuning starts from.
 DAMPING = 0.5  # The likeliest damping.
-_SIGNAL_SHAPE, _SIGNAL_RATE = (
-    0.1,
-    1 / 60,
-)  # Nearly flat below 60, so noise gives no signal.
+_SIGNAL_SHAPE = 0.1  # Nearly flat towards zero, so noise gives no signal.
+_SIGNAL_RATE = 1 / 60
 _LARGEST = 1e6
 _DAMPING_SPREAD = 0.5
 _LOOSE = 2.0  # The deviation of a log parameter from where it started.

@@ -97,15 +97,14 @@ class KernelLogisticRegression(KernelClassifier):
 
     def _criterion(self, rows: int, dtype: Any) -> Criterion:
         double = dtype == np.float64
-        return _HeldOutLoss(
-            np.array(self.bias_variance, dtype),
-            np.array((1e-7 if rows <= SMALL_ROWS else 1e-3) if double else 1e-2, dtype),
-            (
-                "cg"
-                if rows <= FIRST_ROWS and (rows <= SMALL_ROWS or not double)
-                else "pcg"
-            ),
-        )
+        if double and rows <= SMALL_ROWS:
+            tol, solver = 1e-7, "cg"
+        elif double:
+            tol, solver = 1e-3, "pcg"
+        else:
+            tol, solver = 1e-2, "cg" if rows <= FIRST_ROWS else "pcg"
+        variance = np.array(self.bias_variance, dtype)
+        return _HeldOutLoss(variance, np.array(tol, dtype), solver)
 
     def _refinement(self, sample: Sample) -> Callable[[Candidate], Candidate] | None:
         by_column = super()._refinement(sample)

@@ -19,7 +19,9 @@ _MOST_DRAWS = 8192
 def with_folds(
     sample: Sample, rows: Rows, cv: Any, y: Any, groups: Any, rng: np.random.Generator
 ) -> Sample:
-    """Return the sample to tune on, with folds that no group or copy straddles.
+    """Return the sample to tune on, with folds that no group straddles.
+
+    Equal rows stay together too, unless they are observations of discrete inputs.
 
     Args:
         sample: The merged rows, already shuffled.

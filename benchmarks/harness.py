@@ -10,7 +10,7 @@ A case is a file in `cases/` with two names:
 - `row(results)`: the cells of one row, from each contender's median figures.
 
 Every contender runs in fresh processes, in turn with the others. The first call in a
-process is cold, and later ones are warm.
+process is cold, and later ones are warm. A first call of over a minute counts as both.
 """
 
 import argparse
@@ -45,6 +45,8 @@ def measure(prepare, folder):
         start = time.perf_counter()
         result = call()
         seconds.append(time.perf_counter() - start)
+        if seconds[0] > 60:
+            seconds *= 2
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     times = {"cold": seconds[0], "warm": statistics.median(seconds[1:])}
     return times | {"megabytes": peak} | judge(result)

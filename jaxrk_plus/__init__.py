@@ -1,19 +1,21 @@
 """Differentiable RKHS vectors, and kernel models that tune themselves.
 
-- `jaxrk_plus.estimators.KernelLogisticRegression`, also importable from here, scales,
-  tunes and fits in one call.
-- `jaxrk_plus.kern`, `jaxrk_plus.reduce` and `jaxrk_plus.rkhs` hold kernels, reductions
-  and vectors of RKHS elements.
+- The `jaxrk_plus.estimators`, also importable from here, scale, tune and fit in one
+  call.
+- `jaxrk_plus.kern`, `jaxrk_plus.reduce` and `jaxrk_plus.rkhs` hold kernels, reductions,
+  vectors of RKHS elements and operators between them.
 - `jaxrk_plus.models` holds the models as pure functions, which `jax.grad` passes
   through, and `tune` minimises any loss over any pytree.
+- `jaxrk_plus.stats` holds the MMD, the HSIC and their permutation tests.
 """
 
 from typing import TYPE_CHECKING, Any
 
-from jaxrk_plus import constraints, kern, linalg, models, reduce, rkhs, tuning
+from jaxrk_plus import constraints, kern, linalg, models, reduce, rkhs, stats, tuning
 from jaxrk_plus.tuning import tune
 
 if TYPE_CHECKING:
+    from jaxrk_plus.estimators import GPRegressor as GPRegressor
     from jaxrk_plus.estimators import (
         KernelLogisticRegression as KernelLogisticRegression,
     )
@@ -26,10 +28,11 @@ __all__ = [
     "models",
     "reduce",
     "rkhs",
+    "stats",
     "tune",
     "tuning",
 ]
-_ESTIMATORS = ("KernelLogisticRegression",)
+_ESTIMATORS = ("GPRegressor", "KernelLogisticRegression")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,9 @@
 """Reading the arrays that users pass in, whether concrete or traced."""
 
+from numbers import Integral
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +58,21 @@ def as_weights(value: Any, count: int, name: str) -> Any:
     return weights
 
 
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    """Return a whole number that is at least `least`."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be an integer ≥ {least}, but got {value!r}.")
+    return int(value)
+
+
+def as_setting(value: Any, name: str, dtype: Any) -> Array:
+    """Return one number that is not negative, as an array so that none recompiles."""
+    array = as_finite(value, name)
+    if array.ndim or not (is_traced(array) or np.asarray(array) >= 0):
+        raise ValueError(f"{name} must be one number, not below zero, but got {value}.")
+    return array.astype(dtype)
+
+
 def known_equal(a: Any, b: Any) -> bool:
     """Whether two arrays are one object, or are both concrete and equal."""
     return a is b or (not is_traced((a, b)) and np.array_equal(a, b))
@@ -64,3 +81,10 @@ def known_equal(a: Any, b: Any) -> bool:
 def cast_like(value: Any, reference: Array) -> Array:
     """Return `value` in the precision of `reference`."""
     return jnp.asarray(value, reference.dtype)
+
+
+def in_dtype(tree: Any, dtype: Any) -> Any:
+    """Return `tree` with its floating-point arrays as NumPy arrays of `dtype`."""
+    return jax.tree.map(
+        lambda a: np.array(a, dtype) if eqx.is_inexact_array(a) else a, tree
+    )

@@ -12,6 +12,7 @@ or wrap a loose value, as in `tune(loss, {"penalty": Positive(0.1)})`.
 """
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ __all__ = [
     "NonNegative",
     "Positive",
     "PositiveDefinite",
+    "PositiveSemidefinite",
     "Real",
     "check_constraints",
     "constrained",
@@ -130,6 +132,26 @@ class PositiveDefinite(Constraint):
         if square and np.allclose(value, value.T) and np.linalg.eigvalsh(value)[0] > 0:
             return None
         return "a symmetric positive-definite matrix"
+
+
+class PositiveSemidefinite(PositiveDefinite):
+    """A matrix that may be singular. Tuning starts just inside the definite ones."""
+
+    def to_free(self, value: Array) -> Array:
+        return super().to_free(value + _margin(value, jnp))
+
+    def violation(self, value: np.ndarray) -> str | None:
+        square = value.ndim == 2 and value.shape[0] == value.shape[1]
+        if square and np.abs(value - value.T).max() <= 1e-5 * np.abs(value).max():
+            with contextlib.suppress(np.linalg.LinAlgError):
+                np.linalg.cholesky(value + _margin(value.astype(float), np))
+                return None
+        return "a symmetric positive-semidefinite matrix"
+
+
+def _margin(matrix: Any, xp: Any) -> Any:
+    """A ridge that outweighs the rounding errors of a matrix made in float32."""
+    return (1e-6 * xp.trace(matrix) + 1e-30) * xp.eye(len(matrix), dtype=matrix.dtype)
 
 
 def constrained(constraint: Callable[[Any], Constraint], **options: Any) -> Any:

@@ -1,11 +1,19 @@
 """scikit-learn estimators: validation, labels and NumPy state around the models.
 
-`KernelEstimator` and `KernelClassifier` hold the methods that the estimators share.
-Their hooks for subclasses are private.
+`KernelEstimator`, `KernelClassifier` and `KernelRegressor` hold the methods that the
+estimators share. Their hooks for subclasses are private.
 """
 
 from jaxrk_plus.estimators.base import KernelEstimator
 from jaxrk_plus.estimators.classifier import KernelClassifier
+from jaxrk_plus.estimators.gpr import GPRegressor
 from jaxrk_plus.estimators.logistic import KernelLogisticRegression
+from jaxrk_plus.estimators.regressor import KernelRegressor
 
-__all__ = ["KernelClassifier", "KernelEstimator", "KernelLogisticRegression"]
+__all__ = [
+    "GPRegressor",
+    "KernelClassifier",
+    "KernelEstimator",
+    "KernelLogisticRegression",
+    "KernelRegressor",
+]

@@ -1,37 +1,41 @@
 """What all estimators share: from the user's rows to a tuned kernel, and back."""
 
 import abc
-import contextlib
 import copy
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_regressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxrk_plus._arrays import as_weights
+from jaxrk_plus._arrays import as_weights, in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.columns import Columns
+from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.gaps import fill_gaps, safe_transform
-from jaxrk_plus.estimators.predictor import Predictor
+from jaxrk_plus.estimators.inputs import Inputs, read_inputs
+from jaxrk_plus.estimators.layout import Bags, Layout, Nested
+from jaxrk_plus.estimators.predictor import Predictor, Query
 from jaxrk_plus.estimators.progress import progress
-from jaxrk_plus.estimators.sample import Sample, in_dtype, merge_rows
-from jaxrk_plus.estimators.search import Criterion, Found, Search, stages
+from jaxrk_plus.estimators.sample import Sample, merge_rows, repeats_of
+from jaxrk_plus.estimators.search import Search, Stage, stages
 from jaxrk_plus.estimators.settings import check_settings
 from jaxrk_plus.estimators.splits import with_folds
-from jaxrk_plus.kern import GaussianKernel
-from jaxrk_plus.kern.base import parts
-from jaxrk_plus.kern.points import rounding_in_float32
-from jaxrk_plus.rkhs import FiniteVec
-from jaxrk_plus.rkhs.products import same_space
+from jaxrk_plus.kern import GaussianKernel, Kernel, NestedKernel
+from jaxrk_plus.kern.base import check_domain, float32_error, part_columns
+from jaxrk_plus.rkhs import Expansion
+from jaxrk_plus.rkhs.bags import nested_levels
+from jaxrk_plus.rkhs.space import same_kernel
 
 # Up to this many rows, float64 costs next to nothing.
 SMALL_ROWS = 512
+# Tuning on bags costs the square of their points, so it uses about this many.
+_MOST_BAG_POINTS = 4096
 
 
 class KernelEstimator(BaseEstimator, abc.ABC):
@@ -39,6 +43,9 @@ class KernelEstimator(BaseEstimator, abc.ABC):
 
     A subclass supplies the targets, the criterion and the final fit.
     """
+
+    _y_checks: ClassVar[dict[str, bool]] = {}
+    _on_bags = False
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
@@ -48,7 +55,8 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         If this raises, the estimator stays as it was.
 
         Args:
-            X: Rows of numbers, as an array, list or data frame; or an RKHS vector.
+            X: Rows of numbers, as an array, list or data frame; a list of such tables,
+                each of which is one input, a bag of points; or an RKHS vector.
             y: The target of each row.
             sample_weight: A weight of k equals k copies of the row.
             groups: A label for each row. Rows of one group never straddle a fold.
@@ -65,16 +73,25 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """Return the rows' targets as an (n, c) array, and their final weights."""
 
     @abc.abstractmethod
+    def _expectations(self, sample: Sample) -> Expectations:
+        """Say what kernel the model expects, or raise if it cannot take `sample`."""
+
+    @abc.abstractmethod
     def _criterion(self, rows: int, dtype: Any) -> Criterion:
-        """Return the loss to tune by, as a callable pytree."""
+        """Return the loss to tune by."""
 
     @abc.abstractmethod
     def _loss_by_chance(self, sample: Sample) -> float:
-        """Return the criterion of a model that ignores the inputs."""
+        """Return a criterion just below that of a model that ignores the inputs."""
 
     @abc.abstractmethod
     def _solve(
-        self, kernel: Any, sample: Sample, precisions: list, report: Callable
+        self,
+        kernel: Any,
+        settings: dict,
+        sample: Sample,
+        precisions: list,
+        report: Callable,
     ) -> tuple[Any, Any]:
         """Fit the model in the first of `precisions` that is enough.
 
@@ -83,114 +100,56 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """
 
     @abc.abstractmethod
-    def _compile(self, kernel: Any, sample: Sample, precisions: list) -> None:
+    def _compile(
+        self, kernel: Any, settings: dict, sample: Sample, precisions: list
+    ) -> None:
         """Compile what `_solve` will need for a kernel of this structure."""
+
+    @abc.abstractmethod
+    def _outcome(self, model: Any, search: Search) -> tuple[int, str | None]:
+        """Return the steps that the fit took, and a remedy if it did not converge."""
+
+    @abc.abstractmethod
+    def _failure(self) -> str:
+        """Say what to do when the model cannot be solved at all."""
+
+    def _settings(self, sample: Sample) -> dict[str, tuple[float, bool]]:
+        """Return the model's own tunable numbers, and whether the user gave each."""
+        return {}
+
+    def _needs_folds(self, groups: Any) -> bool:
+        return True
+
+    def _kept(self, model: Any) -> Expansion:
+        """Return the part of the model that predictions need."""
+        return model
 
     def _refinement(self, sample: Sample) -> Callable[[Candidate], Candidate] | None:
         """Return how the last stage of tuning adds parameters, if it does."""
         width = sample.points.shape[1]
         return (lambda c: c.per_column(width)) if self.ard else None
 
-    def _fit(
-        self, X: Any, y: Any, sample_weight: Any, groups: Any, report: Callable
-    ) -> None:
-        given, reduce = GaussianKernel() if self.kernel is None else self.kernel, ()
-        if isinstance(X, FiniteVec):
-            if self.kernel is not None:
-                raise ValueError(
-                    "X is an RKHS vector with its own kernel; set kernel=None."
-                )
-            given, reduce = X.k, in_dtype(X.reduce, np.float64)
-            points = validate_data(self, X.insp_pts, dtype=np.float64)
-            y = validate_data(
-                copy.copy(self), np.empty((len(X), 0)), y, ensure_min_features=0
-            )[1]
-        else:
-            points, y = validate_data(self, X, y, dtype=np.float64)
-        self._given = given = in_dtype(given, np.float64)
-        weights = np.asarray(as_weights(sample_weight, len(y), "sample_weight"), float)
+    def _stages(
+        self, candidate: Candidate, sample: Sample, refine: Callable | None
+    ) -> list[Stage]:
+        return stages(candidate, len(sample), refine, self._most_tuned(sample))
 
-        seed = self.random_state
-        rng = np.random.default_rng(
-            seed.randint(2**31) if hasattr(seed, "randint") else seed
-        )
-        sample, rows = merge_rows(points, reduce, *self._targets(y, weights), rng)
-        raw_columns = Columns.of(sample.points, None if reduce else sample.weights)
-        shift, scale = safe_transform(given, raw_columns)
-        sample = replace(sample, points=(sample.points - shift) / scale)
-        columns = raw_columns.after(shift, scale)
-        mode = self.tune if self.tune == "auto" else bool(self.tune)
-        tuning = with_folds(sample, rows, self.cv, y, groups, rng) if mode else sample
-        candidate = fill_gaps(given, tuning, columns, mode)
-        search = Search(tuning, columns, raw_columns, self.hyperprior, report)
-        if mode:
-            candidate = self._tuned(candidate, search, sample)
+    def _most_tuned(self, sample: Sample) -> int | None:
+        """The most rows to tune on, if the user or the size of the bags limits them."""
+        if self.tune_rows or not self._on_bags:
+            return self.tune_rows
+        return max(128, min(1024, len(sample) * _MOST_BAG_POINTS // len(sample.points)))
 
-        kernel = candidate.on(columns)
-        precisions = self._precisions(kernel, sample, len(sample))
-        model, dtype = self._solve(kernel, sample, precisions, report)
-        if not np.isfinite(model.coef).all():
-            raise ValueError(_UNSOLVABLE)
-        self._predictor = Predictor(model, shift, scale, dtype)
-        self.kernel_ = candidate.on(raw_columns)
-        self.history_, self.cv_loss_ = search.history, search.cv_loss
-        self.converged_, self.n_iter_ = bool(model.converged), int(model.steps)
-        if not self.converged_:
-            remedy = _STALLED if model.stalled else "Raise max_iter."
-            message = f"The fit did not converge in {self.n_iter_} steps. {remedy}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    def _precisions(self, rounding: float, rows: int) -> list[Any]:
+        """List the precisions to try for a step on `rows` rows, cheapest first.
 
-    def _tuned(self, candidate: Candidate, search: Search, sample: Sample) -> Candidate:
-        refine = self._refinement(sample)
-        final = (refine(candidate) if refine else candidate).on(search.columns)
-        with ThreadPoolExecutor(1) as background:
-            # Compiling is most of a first fit, and tracing leaves the other cores idle.
-            precisions = self._precisions(final, sample, len(sample))
-            compiled = background.submit(self._compile, final, sample, precisions)
-            for rows, prepare in stages(
-                candidate, len(search.sample), refine, self.tune_rows
-            ):
-                candidate = self._stage(prepare(candidate), search, rows)
-            compiled.result()
-        return candidate
-
-    def _stage(self, start: Candidate, search: Search, rows: int) -> Candidate:
-        first = not search.history["loss"]
-        best = self._descend(start, search, rows)
-        # Structure finer than the first kernel looks like none at all, so look closer.
-        chance = 0.95 * self._loss_by_chance(search.sample)
-        if first and start.can_narrow() and best.cv_loss > chance:
-            for factor in (0.25, 0.06):
-                closer = self._descend(start.narrowed(factor), search, rows)
-                if closer.cv_loss < min(chance, 0.95 * best.cv_loss):
-                    best = closer
-                    break
-        search.cv_loss = best.cv_loss
-        return best.candidate
-
-    def _descend(self, start: Candidate, search: Search, rows: int) -> Found:
-        found = None
-        for dtype in self._precisions(start.on(search.columns), search.sample, rows):
-            with contextlib.suppress(FloatingPointError):
-                found = search.run(start, rows, self._criterion(rows, dtype), dtype)
-                start = found.candidate
-                if not found.blocked:
-                    break
-        if found is None:
-            raise ValueError(_UNSOLVABLE)
-        return found
-
-    def _precisions(self, kernel: Any, sample: Sample, rows: int) -> list[Any]:
-        """List the precisions to try for a step on `rows` rows, cheapest first."""
-        rounding = max(
-            rounding_in_float32(sample.points, p.resolution()) for p in parts(kernel)
-        )
+        Args:
+            rounding: How far float32 would move a point, in length scales.
+            rows: The number of rows.
+        """
         if self.dtype is None:
-            return (
-                [np.float64]
-                if rows <= SMALL_ROWS or rounding > 1e-5
-                else [np.float32, np.float64]
-            )
+            double = rows <= SMALL_ROWS or rounding > 1e-5
+            return [np.float64] if double else [np.float32, np.float64]
         if np.dtype(self.dtype) == np.float32 and rounding > 1e-3:
             raise ValueError(
                 "dtype='float32' lacks the precision to tell the rows of X apart at "
@@ -198,19 +157,135 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             )
         return [np.dtype(self.dtype).type]
 
-    def _scores(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        reduce = ()
-        if isinstance(X, FiniteVec):
-            same_space(self._given, X.k)
-            X, reduce = X.insp_pts, X.reduce
-        return self._predictor(
-            validate_data(self, X, dtype=np.float64, reset=False), reduce
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, report: Callable
+    ) -> None:
+        inputs = read_inputs(self, X, reset=True)
+        rows_only = np.empty((inputs.length, 0))
+        checks = {"ensure_min_features": 0, **self._y_checks}
+        y = validate_data(copy.copy(self), rows_only, y, **checks)[1]
+        self._given, layout = self._kernel_for(inputs)
+        weights = np.asarray(as_weights(sample_weight, len(y), "sample_weight"), float)
+
+        seed = self.random_state
+        rng = np.random.default_rng(
+            seed.randint(2**31) if hasattr(seed, "randint") else seed
+        )
+        sample, rows = merge_rows(
+            inputs.points, layout, *self._targets(y, weights), rng
+        )
+        if is_regressor(self):
+            sample = replace(sample, repeats=repeats_of(sample, rows))
+        expectations = self._expectations(sample)
+        raw_columns = Columns.of(
+            sample.points, sample.weights if layout.plain else None
+        )
+        shift, scale = safe_transform(self._given, raw_columns)
+        sample = replace(sample, points=(sample.points - shift) / scale)
+        columns = raw_columns.after(shift, scale)
+
+        def precisions(kernel: Any, count: int) -> list:
+            kernels = kernel if isinstance(kernel, tuple) else (kernel,)
+            return self._precisions(
+                max(_rounding(k, sample.points) for k in kernels), count
+            )
+
+        mode, tuning = self.tune if self.tune == "auto" else bool(self.tune), sample
+        if mode and self._needs_folds(groups):
+            tuning = with_folds(sample, rows, self.cv, y, groups, rng)
+        search = Search(
+            tuning,
+            columns,
+            raw_columns,
+            self.hyperprior,
+            expectations,
+            self._criterion,
+            precisions,
+            self._loss_by_chance(tuning),
+            report,
+        )
+        candidate = self._first_candidate(search, mode)
+        if mode:
+            candidate = self._tuned(candidate, search, sample)
+
+        kernel = candidate.on(columns)
+        model, dtype = self._solve(
+            kernel, candidate.settings, sample, precisions(kernel, len(sample)), report
+        )
+        if not np.isfinite(model.coef).all():
+            raise ValueError(self._failure())
+        self._predictor = Predictor(self._kept(model), shift, scale, dtype)
+        self.kernel_ = candidate.on(raw_columns)
+        self.history_, self.cv_loss_ = search.history, search.loss
+        self.n_iter_, remedy = self._outcome(model, search)
+        self.converged_ = remedy is None
+        if remedy:
+            message = f"The fit did not converge in {self.n_iter_} steps. {remedy}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+    def _kernel_for(self, inputs: Inputs) -> tuple[Kernel, Layout]:
+        """Return the kernel as the user has given it, with the layout that it fits."""
+        if inputs.kernel is not None and self.kernel is not None:
+            raise ValueError(
+                "X is an RKHS vector with its own kernel; set kernel=None."
+            )
+        kernel, layout = inputs.kernel or self.kernel or GaussianKernel(), inputs.layout
+        self._on_bags = isinstance(layout, Bags)
+        if self._on_bags:
+            kernel = kernel if nested_levels(kernel) else NestedKernel(kernel)
+            layout = Nested(inner=layout)
+        check_domain(kernel, inputs.points)
+        return in_dtype(kernel, np.float64), layout
+
+    def _first_candidate(self, search: Search, mode: bool | str) -> Candidate:
+        strength = search.expectations.start * search.expectations.unit
+        candidate = fill_gaps(
+            self._given, search.sample, search.columns, mode, strength
+        )
+        settings = self._settings(search.sample)
+        return replace(
+            candidate,
+            settings={
+                name: np.array(value, float) for name, (value, _) in settings.items()
+            },
+            held=tuple(
+                n
+                for n, (v, given) in settings.items()
+                if given and (mode == "auto" or v == 0)
+            ),
         )
 
+    def _tuned(self, candidate: Candidate, search: Search, sample: Sample) -> Candidate:
+        refine = self._refinement(sample)
+        final = (refine(candidate) if refine else candidate).on(search.columns)
+        precisions = search.precisions(final, len(sample))
+        with ThreadPoolExecutor(1) as background:
+            # Compiling is most of a first fit, and tracing leaves the other cores idle.
+            compiled = background.submit(
+                self._compile, final, candidate.settings, sample, precisions
+            )
+            best = search.run(candidate, self._stages(candidate, search.sample, refine))
+            compiled.result()
+        if best is None:
+            raise ValueError(self._failure())
+        return best
 
-_STALLED = (
-    "More steps would not help: use dtype=None or 'float64', lower the kernel's "
-    "amplitude, or check the kernel with jaxrk_plus.kern.check_kernel."
-)
-_UNSOLVABLE = f"The model cannot be fitted with this kernel. {_STALLED}"
+    def _scores(
+        self, X: Any, query: Query = Expansion.__call__, *, jointly: bool = False
+    ) -> np.ndarray:
+        check_is_fitted(self)
+        inputs = read_inputs(self, X, reset=False)
+        if inputs.kernel is not None:
+            same_kernel(self._given, inputs.kernel)
+        elif self._on_bags != isinstance(inputs.layout, Bags):
+            fitted = "a list of bags" if self._on_bags else "a table or a vector"
+            raise ValueError(f"The model was fitted on {fitted}, so X must be one too.")
+        return self._predictor(inputs, query, jointly=jointly)
+
+
+def _rounding(kernel: Kernel, points: np.ndarray) -> float:
+    """How far float32 would move a point, in length scales."""
+    error = float32_error(kernel, points)
+    nested = any(len(seen) == 0 for _, seen in part_columns(kernel, points.shape[1]))
+    # The distance between two elements is a difference of large inner products.
+    return max(error, 1e-4) if nested else error

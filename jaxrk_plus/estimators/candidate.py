@@ -7,10 +7,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxrk_plus.constraints import Frozen, constraints_of
+from jaxrk_plus.constraints import Frozen, Positive, constraints_of
 from jaxrk_plus.estimators.columns import Columns
 from jaxrk_plus.kern import DotProductKernel, Kernel, StationaryKernel
-from jaxrk_plus.kern.base import map_parts, parts
+from jaxrk_plus.kern.base import map_part_columns, map_parts, part_columns, parts
 
 
 class Candidate(eqx.Module):
@@ -22,26 +22,32 @@ class Candidate(eqx.Module):
         standardized: For each part of a kernel, whether its length scale is in units
             of the standardised columns, because the user gave none.
         free: For each parameter of a kernel, whether to tune it.
+        settings: The model's own positive numbers, such as a noise variance.
+        held: The names of the settings that are not to be tuned.
     """
 
     kernels: tuple[Kernel, ...]
     damping: Any
     standardized: tuple[bool, ...] = eqx.field(static=True)
     free: tuple[bool, ...] = eqx.field(static=True)
+    settings: dict[str, Any] = eqx.field(
+        default_factory=dict, metadata={"constraint": Positive}
+    )
+    held: tuple[str, ...] = eqx.field(static=True, default=())
 
     def on(self, columns: Columns) -> Any:
         """Return the plain kernel, or one for each class, for these columns."""
         lengths = columns.lengths(self.damping)
         flags = iter(self.standardized * len(self.kernels))
 
-        def convert(part: Any) -> Kernel:
+        def convert(part: Any, seen: np.ndarray) -> Kernel:
             if not next(flags):
                 return part
             if isinstance(part, DotProductKernel) and part.origin is None:
-                part = with_field(part, "origin", columns.centre)
-            return with_field(part, "length_scale", part.length_scale * lengths)
+                part = with_field(part, "origin", columns.centre[seen])
+            return with_field(part, "length_scale", part.length_scale * lengths[seen])
 
-        plain = map_parts(convert, self.kernels)
+        plain = tuple(map_part_columns(convert, k, len(lengths)) for k in self.kernels)
         return plain if len(plain) > 1 else plain[0]
 
     def frozen(self) -> list[Any]:
@@ -50,7 +56,12 @@ class Candidate(eqx.Module):
             jax.tree.leaves(self.kernels), self.free * len(self.kernels), strict=True
         )
         held = [leaf for leaf, free in pairs if not free]
+        held += [self.settings[name] for name in self.held]
         return held if any(self.standardized) else [*held, self.damping]
+
+    def tunes_anything(self) -> bool:
+        """Whether some parameter or setting is free."""
+        return bool(self.free_names()) or len(self.settings) > len(self.held)
 
     def free_names(self) -> list[str]:
         """Name the parameters of a kernel that are tuned."""
@@ -85,17 +96,22 @@ class Candidate(eqx.Module):
 
     def per_column(self, width: int) -> "Candidate":
         """Give each column its own copy of each length scale, and tune them all."""
-        if all(getattr(p, "length_scale", None) is None for p in parts(self.kernels)):
+
+        def has_scale(part: Any, seen: np.ndarray) -> bool:
+            return len(seen) > 0 and getattr(part, "length_scale", None) is not None
+
+        def widen(part: Any, seen: np.ndarray) -> Kernel:
+            if not has_scale(part, seen):
+                return part
+            return with_field(
+                part, "length_scale", part.length_scale * np.ones(len(seen))
+            )
+
+        if not any(has_scale(*pair) for pair in part_columns(self.kernels[0], width)):
             raise ValueError(
                 f"ard=True needs a length scale, but {self.kernels[0]!r} has none."
             )
-
-        def widen(part: Any) -> Kernel:
-            if getattr(part, "length_scale", None) is None:
-                return part
-            return with_field(part, "length_scale", part.length_scale * np.ones(width))
-
-        kernels = map_parts(widen, self.kernels)
+        kernels = tuple(map_part_columns(widen, k, width) for k in self.kernels)
         new = added_since(kernels[0], self.kernels[0])
         return replace(self, kernels=kernels, free=tuple(map(max, new, self.free)))
 

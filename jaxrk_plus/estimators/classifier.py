@@ -45,7 +45,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         return np.eye(len(totals))[index], weights * factors[index]
 
     def _loss_by_chance(self, sample: Sample) -> float:
-        return float(entr(np.average(sample.targets, 0, sample.weights)).sum())
+        return 0.95 * float(entr(np.average(sample.targets, 0, sample.weights)).sum())
 
     def _class_factors(self, totals: np.ndarray) -> np.ndarray:
         if self.class_weight == "balanced":

@@ -3,95 +3,184 @@
 from dataclasses import replace
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from scipy.spatial.distance import pdist
 
 from jaxrk_plus.estimators.candidate import Candidate, added_since, with_field
 from jaxrk_plus.estimators.columns import Columns
-from jaxrk_plus.estimators.hyperprior import DAMPING, SIGNAL, signal
+from jaxrk_plus.estimators.hyperprior import DAMPING, signal
+from jaxrk_plus.estimators.layout import Flat
 from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.kern import (
+    ColumnKernel,
     DotProductKernel,
+    FeatureMapKernel,
     Kernel,
+    NestedKernel,
     PeriodicKernel,
     ProductKernel,
     ScaledKernel,
     StationaryKernel,
     SumKernel,
 )
-from jaxrk_plus.kern.base import map_parts, parts
+from jaxrk_plus.kern.base import map_part_columns, map_parts, part_columns, parts
+from jaxrk_plus.rkhs import CombVec, Vec, distances
 
 _ROWS = 256  # Enough to estimate a typical distance or variance.
 
 
 def safe_transform(kernel: Kernel, columns: Columns) -> tuple[Any, Any]:
     """Return the shift and scale that `kernel` lets the points take before rounding."""
-
-    def can_shift(part: Kernel) -> bool:
+    shift, scale = columns.centre.copy(), columns.spread.copy()
+    for part, seen in part_columns(kernel, len(shift)):
         if isinstance(part, DotProductKernel):
-            return part.length_scale is None and part.origin is None
-        return isinstance(part, StationaryKernel | PeriodicKernel)
-
-    if not all(map(can_shift, parts(kernel))):
-        return 0.0, 1.0
-    return columns.centre, columns.spread if all(_standardized(kernel)) else 1.0
+            can_shift = part.length_scale is None and part.origin is None
+        else:
+            can_shift = isinstance(part, StationaryKernel | PeriodicKernel)
+        if not can_shift:
+            shift[seen] = 0
+        if not (can_shift and _lacks_unit(part)):
+            scale[seen] = 1
+    return shift, scale
 
 
 def fill_gaps(
-    given: Kernel, sample: Sample, columns: Columns, tune: bool | str
+    given: Kernel, sample: Sample, columns: Columns, tune: bool | str, strength: float
 ) -> Candidate:
-    """Give `given` the length scales and amplitudes it lacks, and mark what to tune."""
-    flags = _standardized(given)
-    damping = np.array(DAMPING if tune else 0.0)
+    """Give `given` the length scales and amplitudes it lacks, and mark what to tune.
+
+    Args:
+        given: The user's kernel.
+        sample: The training rows.
+        columns: Their columns.
+        tune: The estimator's setting.
+        strength: The `signal` that a new amplitude is to give.
+    """
+    width, damping = len(columns.centre), np.array(DAMPING if tune else 0.0)
     few = replace(sample, folds=None).subset(_ROWS)
     points = few.points[:: max(len(few.points) // _ROWS, 1)]
-    squared = pdist((points - columns.centre) / columns.lengths(damping), "sqeuclidean")
-    squared = squared[squared > 0] if np.any(squared) else np.ones(1)
+    standard = (points - columns.centre) / columns.lengths(damping)
+    few = few.padded(np.float64)
 
-    def length_scale(part: Any) -> Kernel:
-        if getattr(part, "length_scale", 0) is not None:
-            return part
-        square = 1.0
-        if isinstance(part, DotProductKernel):
-            square = squared.mean() / 2
-        if isinstance(part, StationaryKernel):
-            # Between near and typical distances: tuning recovers from a narrow kernel,
-            # but from a wide one it cannot see fine structure at all.
-            square = np.sqrt(np.quantile(squared, [0.02, 0.5]).prod())
-        return with_field(part, "length_scale", np.array(np.sqrt(square)))
+    def flags(term: Kernel) -> tuple[bool, ...]:
+        return tuple(
+            len(j) > 0 and _lacks_unit(p) for p, j in part_columns(term, width)
+        )
 
-    def fill(term: Kernel, share: float) -> Kernel:
+    def on_columns(part: Any, seen: np.ndarray) -> Kernel:
+        if isinstance(part, FeatureMapKernel):
+            return _with_feature_scales(part, points[:, seen])
+        return (
+            _with_scale(part, pdist(standard[:, seen], "sqeuclidean"))
+            if len(seen)
+            else part
+        )
+
+    def plain(term: Kernel, filled: Kernel) -> Kernel:
+        return Candidate((filled,), damping, flags(term), ()).on(columns)
+
+    def with_amplitudes(term: Kernel, filled: Any, share: float) -> Kernel:
         if isinstance(term, SumKernel):
-            return SumKernel(fill(term.left, share / 2), fill(term.right, share / 2))
-        filled = map_parts(length_scale, term)
-        # Untuned, a kernel that has its length scales is taken exactly as written.
-        if _has_amplitude(term) or not (tune or any(flags)):
+            halves = (term.left, filled.left), (term.right, filled.right)
+            return SumKernel(*(with_amplitudes(*half, share / 2) for half in halves))
+        if _has_amplitude(term):
             return filled
-        plain = Candidate((filled,), damping, _standardized(term), ()).on(columns)
-        with jax.enable_x64():
-            size = float(signal(plain, few.padded(np.float64)))
+        size = float(
+            signal(plain(term, filled), few if term is given else _as_points(few))
+        )
         if not 0 <= size < np.inf:
             raise ValueError(
                 f"kernel must give a finite k(x, x) ≥ 0 on X, unlike {term!r}."
             )
-        return SIGNAL * share / (size or 1) * filled
+        return strength * share / (size or 1) * filled
 
-    kernel = fill(given, 1.0)
+    with jax.enable_x64():
+        kernel = map_part_columns(on_columns, given, width)
+        for outer in [p for p in parts(kernel) if _lacks_unit(p)]:
+            squared = _squared_distances_under(
+                outer, few.features(plain(given, kernel))
+            )
+            kernel = _replaced(kernel, outer, _with_scale(outer, squared))
+        # Untuned, a kernel that has its length scales is taken exactly as written.
+        if tune or any(map(_lacks_unit, parts(given))):
+            kernel = with_amplitudes(given, kernel, 1.0)
     unsaid = added_since(kernel, given if tune == "auto" else None)
-    return Candidate((kernel,), damping, flags, tuple(bool(tune) and u for u in unsaid))
+    return Candidate(
+        (kernel,), damping, flags(given), tuple(bool(tune) and u for u in unsaid)
+    )
 
 
-def _standardized(kernel: Kernel) -> tuple[bool, ...]:
-    """Say of each part whether its length scale has a unit, and was not given."""
-    return tuple(
+def _lacks_unit(part: Kernel) -> bool:
+    """Whether `part` has a length scale with a unit, which was not given."""
+    return (
         isinstance(part, StationaryKernel | DotProductKernel)
         and part.length_scale is None
-        for part in parts(kernel)
     )
+
+
+def _with_scale(part: Any, squared: np.ndarray) -> Kernel:
+    """Give `part` a length scale, if it lacks one, for these squared distances."""
+    if getattr(part, "length_scale", 0) is not None:
+        return part
+    squared, square = squared[squared > 0] if np.any(squared) else np.ones(1), 1.0
+    if isinstance(part, DotProductKernel):
+        square = squared.mean() / 2
+    if isinstance(part, StationaryKernel):
+        # Between near and typical distances: tuning recovers from a narrow kernel,
+        # but from a wide one it cannot see fine structure at all.
+        square = np.sqrt(np.quantile(squared, [0.02, 0.5]).prod())
+    return with_field(part, "length_scale", np.array(np.sqrt(square)))
+
+
+def _with_feature_scales(part: FeatureMapKernel, points: np.ndarray) -> Kernel:
+    features = np.asarray(part.features(jax.device_put(points)))
+
+    def fill(inner: Kernel, seen: np.ndarray) -> Kernel:
+        if not isinstance(inner, StationaryKernel):
+            return inner
+        return _with_scale(inner, pdist(features[:, seen], "sqeuclidean"))
+
+    return with_field(
+        part, "kernel", map_part_columns(fill, part.kernel, features.shape[1])
+    )
+
+
+def _squared_distances_under(outer: Kernel, vector: Any) -> np.ndarray:
+    """Find the elements of `vector` that `outer` is a kernel on, and measure them."""
+    if isinstance(vector, CombVec):
+        return np.append(
+            *(_squared_distances_under(outer, v) for v in (vector.vR, vector.vL))
+        )
+    elements = vector.insp_pts
+    if not isinstance(elements, Vec):
+        return np.zeros(0)
+    if not any(part is outer for part in parts(vector.k)):
+        return _squared_distances_under(outer, elements)
+    some = (
+        elements if len(elements) <= 2 * _ROWS else elements[:: len(elements) // _ROWS]
+    )
+    return np.asarray(eqx.filter_jit(distances)(some, power=2)).ravel()
+
+
+def _replaced(kernel: Kernel, old: Kernel, new: Kernel) -> Kernel:
+    return map_parts(lambda part: new if part is old else part, kernel)
 
 
 def _has_amplitude(kernel: Kernel) -> bool:
     if isinstance(kernel, ProductKernel | SumKernel):
         return _has_amplitude(kernel.left) or _has_amplitude(kernel.right)
+    if isinstance(kernel, NestedKernel):
+        return _has_amplitude(kernel.outer)
+    if isinstance(kernel, ColumnKernel):
+        return _has_amplitude(kernel.kernel)
     return isinstance(kernel, ScaledKernel)
+
+
+def _as_points(sample: Sample) -> Sample:
+    """Return points that stand for the rows, to measure a part of their kernel on."""
+    if isinstance(sample.layout, Flat):
+        return sample
+    rows = np.linspace(0, len(sample.points) - 1, len(sample)).astype(int)
+    return replace(sample, points=sample.points[rows], layout=Flat())

@@ -10,22 +10,24 @@ from jaxtyping import Array, Float
 
 from jaxrk_plus.constraints import NonNegative, constraints_of
 from jaxrk_plus.estimators.candidate import Candidate
+from jaxrk_plus.estimators.criterion import Expectations
 from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.rkhs.gram import as_vectors
 from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty
 
-SIGNAL = 30.0  # The `signal` that tuning starts from.
 DAMPING = 0.5  # The likeliest damping.
 _SIGNAL_SHAPE = 0.1  # Nearly flat towards zero, so noise gives no signal.
 _SIGNAL_RATE = 1 / 60
-_LARGEST = 1e6
 _DAMPING_SPREAD = 0.5
 _LOOSE = 2.0  # The deviation of a log parameter from where it started.
-_TIGHT = 0.5  # The deviation among the copies of it that columns or classes have.
 
 
 def default_penalty(
-    candidate: Candidate, start: Candidate, kernel: Any, sample: Sample
+    candidate: Candidate,
+    start: Candidate,
+    kernel: Any,
+    sample: Sample,
+    expected: Expectations,
 ) -> Float[Array, ""]:
     """Return minus the log prior of `candidate`, whose plain form is `kernel`.
 
@@ -44,19 +46,19 @@ def default_penalty(
             if not name.endswith("amplitude"):
                 penalty += log_normal_penalty(shared, 1.0, _LOOSE)
             if ratios.size > 1:
-                penalty += log_normal_penalty(ratios, shared, _TIGHT)
+                penalty += log_normal_penalty(ratios, shared, expected.tie)
     if any(name.endswith("amplitude") for name in free):
         kernels = kernel if isinstance(kernel, tuple) else (kernel,)
         mean = sum(signal(k, sample) for k in kernels) / len(kernels)
-        penalty += gamma_penalty(mean, _SIGNAL_SHAPE, _SIGNAL_RATE)
+        penalty += gamma_penalty(mean / expected.unit, _SIGNAL_SHAPE, _SIGNAL_RATE)
     return penalty
 
 
-def precision_barrier(kernel: Any, sample: Sample) -> Float[Array, ""]:
-    """Zero, until the kernel is so large that even float64 could not fit with it."""
+def precision_barrier(kernel: Any, sample: Sample, leeway: Any) -> Float[Array, ""]:
+    """Zero, until the kernel is larger than `leeway`, and a fit could not be trusted."""
     variances = [v.diag_inner() for v in as_vectors(sample.features(kernel))]
     size = jnp.mean(sample.weights * jnp.stack(variances))
-    return jnp.log(jnp.maximum(size / _LARGEST, 1)) ** 2
+    return jnp.log(jnp.maximum(size / jnp.where(leeway > 0, leeway, jnp.inf), 1)) ** 2
 
 
 @eqx.filter_jit
@@ -65,7 +67,7 @@ def signal(kernel: Any, sample: Sample) -> Float[Array, ""]:
 
     The weight belongs here because a fit sees only its product with the amplitude.
     """
-    if sample.reduce:
+    if not sample.layout.plain:
         variances = sample.features(kernel).diag_inner()
     else:
         # A wide kernel is mostly a constant, which is no signal. The rows are shuffled,

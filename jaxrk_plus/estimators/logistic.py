@@ -8,18 +8,24 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.estimators.base import SMALL_ROWS
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.classifier import KernelClassifier
-from jaxrk_plus.estimators.sample import Sample, in_dtype
-from jaxrk_plus.estimators.search import FIRST_ROWS, Criterion
+from jaxrk_plus.estimators.criterion import Criterion, Expectations
+from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.estimators.search import FIRST_ROWS
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.linalg import default_tol
 from jaxrk_plus.models import klr
-from jaxrk_plus.rkhs import gram_operator
+from jaxrk_plus.rkhs import Expansion, gram_operator
 
 # Above this many rows, Newton's method comes back to report every few steps.
 _LONG_FIT = 8192
+_STALLED = (
+    "More steps would not help: use dtype=None or 'float64', lower the kernel's "
+    "amplitude, or check the kernel with jaxrk_plus.kern.check_kernel."
+)
 
 
 class KernelLogisticRegression(KernelClassifier):
@@ -95,6 +101,9 @@ class KernelLogisticRegression(KernelClassifier):
         self.random_state = random_state
         self.verbose = verbose
 
+    def _expectations(self, sample: Sample) -> Expectations:
+        return Expectations(unit=1.0, start=30.0, tie=0.5)
+
     def _criterion(self, rows: int, dtype: Any) -> Criterion:
         double = dtype == np.float64
         if double and rows <= SMALL_ROWS:
@@ -114,7 +123,9 @@ class KernelLogisticRegression(KernelClassifier):
             len(self.classes_)
         )
 
-    def _compile(self, kernel: Any, sample: Sample, precisions: list) -> None:
+    def _compile(
+        self, kernel: Any, settings: dict, sample: Sample, precisions: list
+    ) -> None:
         if len(sample) <= _LONG_FIT:
             dtype = self._fine_enough(precisions)[0]
             with jax.enable_x64(dtype == np.float64):
@@ -123,7 +134,12 @@ class KernelLogisticRegression(KernelClassifier):
                 program.lower(*inputs, None, np.array(0), "auto").compile()
 
     def _solve(
-        self, kernel: Any, sample: Sample, precisions: list, report: Callable
+        self,
+        kernel: Any,
+        settings: dict,
+        sample: Sample,
+        precisions: list,
+        report: Callable,
     ) -> tuple[Any, Any]:
         for dtype in self._fine_enough(precisions):
             with jax.enable_x64(dtype == np.float64):
@@ -132,6 +148,16 @@ class KernelLogisticRegression(KernelClassifier):
                 break
         # A fit averages rounding errors away, but a prediction does not.
         return model, precisions[-1] if model.noise > 1e-3 else dtype
+
+    def _kept(self, model: Any) -> Expansion:
+        return Expansion(model.features, model.coef, model.bias)
+
+    def _outcome(self, model: Any, search: Any) -> tuple[int, str | None]:
+        remedy = _STALLED if model.stalled else "Raise max_iter."
+        return int(model.steps), None if model.converged else remedy
+
+    def _failure(self) -> str:
+        return f"The model cannot be fitted with this kernel. {_STALLED}"
 
     def _fine_enough(self, precisions: list) -> list:
         return precisions if self.tol is None or self.tol >= 1e-4 else precisions[-1:]
@@ -177,13 +203,13 @@ def _newton(
     )
 
 
-class _HeldOutLoss(eqx.Module):
+class _HeldOutLoss(Criterion):
     bias_variance: np.ndarray
     tol: np.ndarray
     solver: Any = eqx.field(static=True)
 
     def __call__(
-        self, features: Any, sample: Sample, start: Array
+        self, features: Any, settings: dict, sample: Sample, start: Array
     ) -> tuple[Array, Array]:
         assert sample.folds is not None
         loss, _, model = klr.cross_validate(
@@ -197,3 +223,6 @@ class _HeldOutLoss(eqx.Module):
             start=start,
         )
         return loss, model.coef
+
+    def stopping(self, sample: Sample) -> dict[str, Any]:
+        return {"tol": 1e-4 if self.tol.dtype == np.float64 else 1e-3, "max_iter": 100}

@@ -1,76 +1,91 @@
-"""A fitted model's scores, from NumPy to NumPy."""
+"""A fitted model's predictions, from NumPy to NumPy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from jaxrk_plus.estimators.sample import in_dtype
-from jaxrk_plus.reduce import Reduce
-from jaxrk_plus.rkhs import Expansion, FiniteVec
+from jaxrk_plus._arrays import in_dtype
+from jaxrk_plus.estimators.inputs import Inputs
+from jaxrk_plus.estimators.layout import Bags, Layout, Nested, kernel_of
+from jaxrk_plus.kern.base import check_domain
+from jaxrk_plus.rkhs import Expansion, Vec
 
 # Batches are padded to one of these sizes, so that few programs are ever compiled.
 _BATCHES = (4, 16, 64, 256, 1024)
 
+# A function of the model and a vector, with one row of results for each element.
+Query = Callable[[Any, Any], Array]
+
 
 class Predictor(eqx.Module):
-    """An expansion held in NumPy, so it pickles whole whatever JAX's settings are."""
+    """A model held in NumPy, so it pickles whole whatever JAX's settings are."""
 
     expansion: Expansion
     shift: Any
     scale: Any
 
     def __init__(self, model: Expansion, shift: Any, scale: Any, dtype: Any) -> None:
-        expansion = Expansion(model.features, model.coef, model.bias)
-        self.expansion = in_dtype(jax.device_get(expansion), dtype)
+        self.expansion = in_dtype(jax.device_get(model), dtype)
         self.shift, self.scale = shift, scale
 
     def __call__(
-        self, points: Float[np.ndarray, "m d"], reduce: tuple[Reduce, ...]
-    ) -> Float[np.ndarray, "m c"]:
-        dtype = self.expansion.coef.dtype
+        self,
+        inputs: Inputs,
+        query: Query = Expansion.__call__,
+        *,
+        jointly: bool = False,
+    ) -> Float[np.ndarray, "m ..."]:
+        """Answer `query` in batches or, if the rows interact, for all of them at once."""
+        dtype, (points, layout, count, _) = self.expansion.coef.dtype, inputs
         limit = np.finfo(dtype).max
         with np.errstate(over="ignore"):
-            points = np.clip((points - self.shift) / self.scale, -limit, limit).astype(
-                dtype
-            )
+            points = np.clip((points - self.shift) / self.scale, -limit, limit)
+        first = jax.tree.leaves(self.expansion.features, _is_vector)[0]
+        check_domain(kernel_of(first), points)
+        if jointly or not (layout.plain or isinstance(layout, Bags)):
+            batches = [(points, layout)]
+        else:
+            batches = _batches(points, layout, count)
         with jax.enable_x64(dtype == np.float64):
-            if reduce:
-                scores = np.asarray(_scores(self.expansion, points, reduce), float)
-            else:
-                expansion = (
-                    jax.device_put(self.expansion)
-                    if len(points) > _BATCHES[-1]
-                    else self.expansion
-                )
-                starts = range(0, len(points), _BATCHES[-1])
-                batches = (_padded(points[i : i + _BATCHES[-1]]) for i in starts)
-                pending = [_scores(expansion, batch, ()) for batch in batches]
-                scores = np.concatenate(pending, dtype=float)[: len(points)]
-        if not np.isfinite(scores).all():
-            raise ValueError(
-                f"The kernel is not finite in {dtype} at row "
-                f"{np.isfinite(scores).all(1).argmin()} of X; check its size and units."
+            model = (
+                jax.device_put(self.expansion) if len(batches) > 1 else self.expansion
             )
-        return scores
+            pending = [_answer(query, model, p.astype(dtype), s) for p, s in batches]
+            results = np.concatenate(pending, dtype=float)[:count]
+        if not (finite := np.isfinite(results).reshape(count, -1).all(1)).all():
+            raise ValueError(
+                f"The kernel is not finite in {dtype} at row {finite.argmin()} of X; "
+                "check its size and units."
+            )
+        return results
 
 
-def _padded(batch: np.ndarray) -> np.ndarray:
-    size = next(size for size in _BATCHES if size >= len(batch))
-    return batch[np.arange(size) % len(batch)]
+def _batches(points: np.ndarray, layout: Layout, count: int) -> list[tuple]:
+    def batch(index: np.ndarray) -> tuple:
+        size = next(size for size in _BATCHES if size >= len(index))
+        some, part = layout.take(points, index)
+        return part.padded(some, len(index), size)
+
+    return list(
+        map(batch, np.split(np.arange(count), range(_BATCHES[-1], count, _BATCHES[-1])))
+    )
 
 
 @eqx.filter_jit
-def _scores(
-    expansion: Expansion, points: ArrayLike, reduce: tuple[Reduce, ...]
-) -> Array:
-    def embedded(features: FiniteVec) -> FiniteVec:
-        return FiniteVec(features.k, points, reduce)
+def _answer(query: Query, model: Expansion, points: Array, layout: Layout) -> Array:
+    def embedded(features: Any) -> Vec:
+        if layout.plain:
+            return features.embed(points)
+        nested = isinstance(layout, Bags) and isinstance(features.insp_pts, Vec)
+        whole = Nested(inner=layout) if nested else layout
+        return whole.vector(kernel_of(features), points)
 
-    return expansion(
-        jax.tree.map(
-            embedded, expansion.features, is_leaf=lambda v: isinstance(v, FiniteVec)
-        )
-    )
+    return query(model, jax.tree.map(embedded, model.features, is_leaf=_is_vector))
+
+
+def _is_vector(node: Any) -> bool:
+    return isinstance(node, Vec)

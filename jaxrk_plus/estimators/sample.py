@@ -4,7 +4,6 @@ Merging copies is what makes a weight of k the same as k copies, keeps copies ou
 each other's folds, and makes the order of the caller's rows irrelevant.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,19 +11,33 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxrk_plus._arrays import in_dtype
+from jaxrk_plus.estimators.layout import Layout
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.models import Folds
-from jaxrk_plus.reduce import Reduce, Take
-from jaxrk_plus.rkhs import FiniteVec
+
+
+class Repeats(NamedTuple):
+    """What merging rows with real targets would lose.
+
+    Attributes:
+        scatter: The weighted sum of the squared differences from the mean target.
+        observations: How many separate observations the row stands for: 1 if all its
+            targets were equal, and so are taken for copies.
+    """
+
+    scatter: Float[np.ndarray, " n"]
+    observations: Float[np.ndarray, " n"]
 
 
 class Sample(eqx.Module):
-    """Rows, or reduced points such as bags, with their targets, weights and folds."""
+    """Inputs with their targets, weights and folds. Only real targets have `repeats`."""
 
     points: Float[np.ndarray, "points d"]
-    reduce: tuple[Reduce, ...]
+    layout: Layout
     targets: Float[np.ndarray, "n c"]
     weights: Float[np.ndarray, " n"]
+    repeats: Repeats | None = None
     folds: Folds | None = None
 
     def __len__(self) -> int:
@@ -34,37 +47,49 @@ class Sample(eqx.Module):
         """Return the rows as an RKHS vector, or as one for each of several kernels."""
         if isinstance(kernel, tuple):
             return tuple(map(self.features, kernel))
-        return FiniteVec(kernel, self.points, self.reduce)
+        return self.layout.vector(kernel, self.points)
 
     def take(self, index: Int[np.ndarray, " m"], weights: np.ndarray) -> "Sample":
         """Return the rows at `index`, with new weights."""
-        folds = jax.tree.map(lambda mask: mask[:, index], self.folds)
-        points, reduce = _pick(self.points, self.reduce, index)
-        return Sample(points, reduce, self.targets[index], weights, folds)
+        return self._with(self.layout.take(self.points, index), index, weights)
 
     def subset(self, size: int) -> "Sample":
         """Return `size` rows that stand for all of them, with the same mean weight.
 
-        Rows are drawn in proportion to their weight, and evenly across the classes.
+        Classes are drawn evenly, and their rows in proportion to their weight. A real
+        target keeps its own weight, which is its precision.
         """
         if size >= len(self):
             return self
+        if self.repeats is not None:
+            return self.take(np.arange(size), self.weights[:size])
         ranked = np.sort(self.weights)[::-1]
         # The weight above which a row is certain to be drawn.
         limits = np.cumsum(ranked[::-1])[::-1][:size] / np.arange(size, 0, -1)
         certain = limits[np.argmax(ranked[:size] <= limits)]
-        order = by_class(self.targets)
-        reach = np.cumsum(np.minimum(self.weights[order] / certain, 1))
-        index = np.sort(order[np.searchsorted(reach, np.arange(size) + 0.4321)])
+        shares = np.minimum(self.weights / certain, 1)
+        index = np.sort(
+            at_marks(by_class(self.targets), shares, np.arange(size) + 0.4321)
+        )
         weights = np.maximum(self.weights[index], certain)
         return self.take(index, weights * self.weights.mean() / weights.mean())
 
     def padded(self, dtype: Any) -> "Sample":
         """Add rows of weight zero up to a common size, so that programs are reused."""
-        step = max(64, 2 ** (len(self).bit_length() - 6))
-        extra = -len(self) % step
-        index = np.arange(len(self) + extra) % len(self)
-        return in_dtype(self.take(index, np.pad(self.weights, (0, extra))), dtype)
+        n = len(self)
+        size = n + -n % max(64, 2 ** (n.bit_length() - 6))
+        inputs, weights = self.layout.padded(self.points, n, size), np.pad(
+            self.weights, (0, size - n)
+        )
+        return in_dtype(self._with(inputs, np.arange(size) % n, weights), dtype)
+
+    def _with(self, inputs: tuple, index: np.ndarray, weights: np.ndarray) -> "Sample":
+        repeats, folds = jax.tree.map(
+            lambda a: a[..., index], (self.repeats, self.folds)
+        )
+        return Sample(
+            inputs[0], inputs[1], self.targets[index], weights, repeats, folds
+        )
 
 
 class Rows(NamedTuple):
@@ -78,46 +103,44 @@ class Rows(NamedTuple):
 
 def merge_rows(
     points: np.ndarray,
-    reduce: Sequence[Reduce],
+    layout: Layout,
     targets: np.ndarray,
     weights: np.ndarray,
     rng: np.random.Generator,
 ) -> tuple[Sample, Rows]:
     """Merge equal inputs into one row with their total weight and their mean target."""
     used = np.flatnonzero(weights)
-    keys = _fingerprints(points, reduce) if reduce else points
-    _, first, inverse = np.unique(keys[used], True, True, axis=0)
+    _, first, inverse = np.unique(layout.keys(points)[used], True, True, axis=0)
     order = rng.permutation(len(first))
     rows = Rows(used, np.argsort(order)[inverse], targets[used], weights[used])
     totals = np.bincount(rows.place, rows.weights)
     sums = np.zeros((len(totals), targets.shape[1]))
     np.add.at(sums, rows.place, rows.weights[:, None] * rows.targets)
-    picked = _pick(points, tuple(reduce), used[first[order]])
-    return Sample(*picked, sums / totals[:, None], totals), rows
+    return (
+        Sample(
+            *layout.take(points, used[first[order]]), sums / totals[:, None], totals
+        ),
+        rows,
+    )
+
+
+def repeats_of(sample: Sample, rows: Rows) -> Repeats:
+    """Measure how the real targets of `rows` differ where `sample` has merged them."""
+    distinct = np.unique(np.column_stack([rows.place, rows.targets]), axis=0)
+    counts = np.bincount(distinct[:, 0].astype(int))
+    squares = ((rows.targets - sample.targets[rows.place]) ** 2).sum(1)
+    return Repeats(
+        np.bincount(rows.place, rows.weights * squares) * (counts > 1),
+        np.where(counts > 1, np.maximum(sample.weights, counts), 1.0),
+    )
+
+
+def at_marks(order: np.ndarray, lengths: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """Lay the rows end to end in `order`, and return those that `marks` fall on."""
+    return order[np.searchsorted(np.cumsum(lengths[order]), marks)]
 
 
 def by_class(targets: np.ndarray) -> Int[np.ndarray, " n"]:
     """Order rows by their likeliest class, and classes by where they first occur."""
     _, first, inverse = np.unique(targets.argmax(1), True, True)
     return np.argsort(first[inverse], kind="stable")
-
-
-def in_dtype(tree: Any, dtype: Any) -> Any:
-    """Return `tree` with its floating-point arrays as NumPy arrays of `dtype`."""
-    return jax.tree.map(
-        lambda a: np.array(a, dtype) if eqx.is_inexact_array(a) else a, tree
-    )
-
-
-def _pick(points: np.ndarray, reduce: tuple, index: np.ndarray) -> tuple[Any, tuple]:
-    return (points, (*reduce, Take(index))) if reduce else (points[index], ())
-
-
-def _fingerprints(points: np.ndarray, reduce: Sequence[Reduce]) -> np.ndarray:
-    """Numbers that two elements share only if they weigh the same points alike."""
-    distinct, inverse = np.unique(points, return_inverse=True, axis=0)
-    marks: Any = np.random.default_rng(0).normal(size=(len(distinct), 4))[inverse]
-    with jax.enable_x64():
-        for reduction in reduce:
-            marks = reduction(marks)
-    return np.asarray(marks).astype(np.float32)

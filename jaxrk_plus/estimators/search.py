@@ -1,5 +1,6 @@
 """Choosing a kernel: cheaply on a few rows first, then on more."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,23 +9,37 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.columns import Columns
+from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.hyperprior import default_penalty, precision_barrier
-from jaxrk_plus.estimators.sample import Sample, in_dtype
+from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.tuning import History, tune
-
-# (features, sample, warm start) -> (mean held-out loss, next warm start)
-Criterion = Callable[[Any, Sample, Array], tuple[Array, Array]]
 
 FIRST_ROWS = 1024
 _MOST_ROWS = 8192
 
 
+class Stage(NamedTuple):
+    """One round of tuning.
+
+    Attributes:
+        rows: How many rows it uses.
+        prepare: Gives its start, from the result of the stage before.
+        rehearsal: Whether it only prepares for the next, which has the same parameters.
+            That one resumes from its curvature, and only that one need be precise.
+    """
+
+    rows: int
+    prepare: Callable[[Candidate], Candidate] = lambda candidate: candidate
+    rehearsal: bool = False
+
+
 def stages(
     candidate: Candidate, rows: int, refine: Callable | None, chosen: int | None
-) -> list[tuple[int, Callable]]:
-    """List each stage's rows, and how it gets its start from the stage before.
+) -> list[Stage]:
+    """Plan the stages for a criterion that costs time in proportion to rows squared.
 
     Args:
         candidate: The starting point.
@@ -37,20 +52,18 @@ def stages(
     usual = FIRST_ROWS if rows < 6 * FIRST_ROWS else min(rows, _MOST_ROWS) // 2
     last = min(rows, chosen or (_MOST_ROWS if refine else usual))
     first = min(last, FIRST_ROWS)
-    plan: list[tuple[int, Callable]] = (
-        [(first, lambda c: c)] if candidate.free_names() else []
-    )
-    if refine or (plan and last > first):
-        plan.append((last, refine or (lambda c: c)))
+    plan = [Stage(first)] if candidate.tunes_anything() else []
+    if refine:
+        plan.append(Stage(last, refine))
+    elif plan and last > first:
+        plan.append(Stage(last))
     return plan
 
 
-class Found(NamedTuple):
-    """The best candidate of one run, and whether failing solves cut the run short."""
-
+class _Found(NamedTuple):
     candidate: Candidate
-    cv_loss: float
-    blocked: bool
+    loss: float
+    history: History
 
 
 @dataclass
@@ -62,72 +75,141 @@ class Search:
         columns: The columns of `sample`.
         raw_columns: The columns as the user holds them.
         hyperprior: `"auto"`, `None`, or a function of the kernel on raw columns.
+        expectations: The model's part of the `"auto"` hyperprior.
+        criterion: Gives the criterion for a number of rows and a precision.
+        precisions: Lists the precisions to try, for a kernel and a number of rows.
+        loss_by_chance: The loss below which the inputs evidently matter.
         report: Called with a line of text after each evaluation.
         history: The `loss`, the `rows` and the `kernel` of each evaluation.
-        cv_loss: The criterion, without the hyperprior, at the last stage's best.
+        loss: The criterion, without the hyperprior, at the last stage's best.
+        converged: Whether the last stage ended before its limit of evaluations.
     """
 
     sample: Sample
     columns: Columns
     raw_columns: Columns
     hyperprior: Any
+    expectations: Expectations
+    criterion: Callable[[int, Any], Criterion]
+    precisions: Callable[[Any, int], list]
+    loss_by_chance: float
     report: Callable[[str], None]
     history: dict[str, list] = field(
         default_factory=lambda: {"loss": [], "rows": [], "kernel": []}
     )
-    cv_loss: float = np.nan
+    loss: float = np.nan
+    converged: bool = True
 
-    def run(
-        self, start: Candidate, rows: int, criterion: Criterion, dtype: Any
-    ) -> Found:
-        """Tune the free parameters of `start` on `rows` rows."""
-        sample = self.sample.subset(rows)
+    def run(self, candidate: Candidate, plan: list[Stage]) -> Candidate | None:
+        """Return the best candidate of the last stage, or `None` if none is solvable."""
+        resume = None
+        for number, stage in enumerate(plan):
+            start = stage.prepare(candidate)
+            if (best := self._descend(start, stage, resume)) is None:
+                return None
+            if number == 0 and start.can_narrow():
+                best = self._looked_closer(start, stage, best)
+            candidate, self.loss = best.candidate, best.loss
+            resume = best.history if stage.rehearsal else None
+        return candidate
+
+    def _looked_closer(self, start: Candidate, stage: Stage, best: _Found) -> _Found:
+        """Structure finer than the first kernel looks like none at all."""
+        if best.loss > self.loss_by_chance:
+            clearly_better = min(self.loss_by_chance, best.loss - 0.05 * abs(best.loss))
+            for factor in (0.25, 0.06):
+                closer = self._descend(start.narrowed(factor), stage, None)
+                if closer is not None and closer.loss < clearly_better:
+                    return closer
+        return best
+
+    def _descend(
+        self, start: Candidate, stage: Stage, resume: History | None
+    ) -> _Found | None:
+        found = None
+        for dtype in self.precisions(start.on(self.columns), stage.rows):
+            with contextlib.suppress(FloatingPointError):
+                found = self._tune(start, stage, resume, dtype)
+                start = found.candidate
+                if np.isnan(found.history.losses).sum() <= 2:
+                    break
+        return found
+
+    def _tune(
+        self, start: Candidate, stage: Stage, resume: History | None, dtype: Any
+    ) -> _Found:
+        sample, criterion = self.sample.subset(stage.rows), self.criterion(
+            stage.rows, dtype
+        )
         weights = sample.weights / sample.weights.max()
         effective_rows = np.array(weights.sum() ** 2 / (weights**2).sum())
         sample = sample.padded(dtype)
-        args = start, sample, self.columns, self.raw_columns, effective_rows
+        options = criterion.stopping(sample)
+        if stage.rehearsal:
+            options["tol"] *= 10
+        prior = _Prior(
+            self.hyperprior,
+            start,
+            jax.tree.map(np.array, self.expectations),
+            self.raw_columns,
+            effective_rows,
+        )
 
         def report(history: History) -> None:
-            self.report(
-                f"tuning on {rows} rows, loss {history.losses[history.best]:.4f}"
-            )
+            loss = history.losses[history.best]
+            self.report(f"tuning on {stage.rows} rows, loss {loss:.4f}")
 
         with jax.enable_x64(dtype == np.float64):
             _, history = tune(
                 _objective,
                 start,
-                args=(criterion, self.hyperprior, *args),
+                args=(criterion, prior, sample, self.columns),
                 state=(np.zeros_like(sample.targets), np.zeros((), dtype)),
                 frozen=Candidate.frozen,
-                tol=1e-4 if dtype == np.float64 else 1e-3,
-                first_step=0.4 if self.history["loss"] else 1.0,
-                max_iter=100,
+                first_step=0.4 if self.history["loss"] and not resume else 1.0,
+                resume=resume,
                 callback=report,
+                **options,
             )
         seen = in_dtype(history.params, np.float64)
         self.history["loss"] += history.losses
-        self.history["rows"] += [rows] * len(seen)
+        self.history["rows"] += [stage.rows] * len(seen)
         self.history["kernel"] += [c.on(self.raw_columns) for c in seen]
-        failures = int(np.isnan(history.losses).sum())
-        return Found(seen[history.best], float(history.state[1]), failures > 2)
+        self.converged = history.converged or len(seen) < options["max_iter"]
+        return _Found(seen[history.best], float(history.state[1]), history)
+
+
+class _Prior(NamedTuple):
+    choice: Any
+    start: Candidate
+    expectations: Expectations
+    raw_columns: Columns
+    effective_rows: Any
 
 
 def _objective(
     candidate: Candidate,
     state: tuple[Array, Array],
     criterion: Criterion,
-    hyperprior: Any,
-    start: Candidate,
+    prior: _Prior,
     sample: Sample,
     columns: Columns,
-    raw_columns: Columns,
-    effective_rows: Array,
 ) -> tuple[Array, tuple[Array, Array]]:
-    kernel = candidate.on(columns)
-    loss, warm = criterion(sample.features(kernel), sample, state[0])
-    if hyperprior == "auto":
-        extra = default_penalty(candidate, start, kernel, sample) / effective_rows
+    kernel, settings = candidate.on(columns), candidate.settings
+    loss, warm = criterion(sample.features(kernel), settings, sample, state[0])
+    penalty: Any
+    if prior.choice == "auto":
+        penalty = default_penalty(
+            candidate, prior.start, kernel, sample, prior.expectations
+        )
     else:
-        own = 0.0 if hyperprior is None else hyperprior(candidate.on(raw_columns))
-        extra = own / effective_rows + precision_barrier(kernel, sample)
+        penalty = (
+            0.0
+            if prior.choice is None
+            else prior.choice(candidate.on(prior.raw_columns))
+        )
+    extra = penalty / prior.effective_rows
+    # The default hyperprior bounds the kernel, but not the model's own settings.
+    if prior.choice != "auto" or settings:
+        extra += precision_barrier(kernel, sample, criterion.leeway(settings))
     return loss + extra, (warm, loss)

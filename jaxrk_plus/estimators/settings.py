@@ -53,6 +53,12 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         ),
     ),
     "bias_variance": ("a number that is not negative", _size),
+    "noise": ("None or a number that is not negative", lambda v: v is None or _size(v)),
+    "normalize_y": ("True or False", _flag),
+    "criterion": (
+        "'auto', 'evidence', 'loo' or 'cv'",
+        lambda v: v in ("auto", "evidence", "loo", "cv"),
+    ),
     "dtype": (
         "None, 'float32' or 'float64'",
         lambda v: v in (None, "float32", "float64", np.float32, np.float64),

@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from sklearn.model_selection import check_cv
 
-from jaxrk_plus.estimators.sample import Rows, Sample, by_class
+from jaxrk_plus.estimators.sample import Repeats, Rows, Sample, at_marks, by_class
 from jaxrk_plus.models import Folds
 
 _MOST_DRAWS = 8192
@@ -41,6 +41,10 @@ def with_folds(
         weight = min(rows.weights.sum() / len(drawn), 1.0)
         sample = sample.take(rows.place[drawn], np.full(len(drawn), weight))
         sample, leader = replace(sample, targets=rows.targets[drawn]), drawn
+        if sample.repeats is not None:
+            sample = replace(
+                sample, repeats=Repeats(0 * sample.weights, 1 + 0 * sample.weights)
+            )
         unit = np.arange(len(drawn))
         if groups is not None:
             unit = _linked(unit, numbers[drawn])
@@ -80,11 +84,10 @@ def _coincide(sample: Sample, rows: Rows, unit: np.ndarray) -> bool:
 
 def _draw(rows: Rows, least: int, rng: np.random.Generator) -> Int[np.ndarray, " m"]:
     """Pick a row for each unit of weight, evenly, whatever order they came in."""
-    order = np.lexsort([*rows.targets.T, rows.place])
-    reach = np.cumsum(rows.weights[order])
-    count = max(min(round(reach[-1]), _MOST_DRAWS), least)
-    marks = (np.arange(count) + rng.uniform(0.1, 0.9, count)) * reach[-1] / count
-    return rng.permutation(order[np.searchsorted(reach, marks)])
+    order, total = np.lexsort([*rows.targets.T, rows.place]), rows.weights.sum()
+    count = max(min(round(total), _MOST_DRAWS), least)
+    marks = (np.arange(count) + rng.uniform(0.1, 0.9, count)) * total / count
+    return rng.permutation(at_marks(order, rows.weights, marks))
 
 
 def _one_of_each(
@@ -92,9 +95,8 @@ def _one_of_each(
 ) -> np.ndarray:
     """Pick one row of each unit, in proportion to its weight."""
     order, totals = np.argsort(unit, kind="stable"), np.bincount(unit, weights)
-    reach = np.cumsum((weights / totals[unit])[order])
     marks = np.arange(len(totals)) + rng.uniform(0.01, 0.99, len(totals))
-    return order[np.searchsorted(reach, marks)]
+    return at_marks(order, weights / totals[unit], marks)
 
 
 def _dealt(sample: Sample, unit: np.ndarray, count: int) -> Folds:

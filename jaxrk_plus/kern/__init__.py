@@ -2,6 +2,8 @@
 
 from jaxrk_plus.kern.base import Kernel, ProductKernel, ScaledKernel, SumKernel
 from jaxrk_plus.kern.checks import check_kernel
+from jaxrk_plus.kern.composed import ColumnKernel, FeatureMapKernel, NestedKernel
+from jaxrk_plus.kern.density import DensityKernel, GenGaussKernel
 from jaxrk_plus.kern.dot import DotProductKernel, LinearKernel, PolynomialKernel
 from jaxrk_plus.kern.function import FunctionKernel
 from jaxrk_plus.kern.periodic import PeriodicKernel
@@ -9,22 +11,31 @@ from jaxrk_plus.kern.stationary import (
     GaussianKernel,
     LaplaceKernel,
     MaternKernel,
+    SpikeKernel,
     StationaryKernel,
 )
+from jaxrk_plus.kern.table import TableKernel
 
 __all__ = [
+    "ColumnKernel",
+    "DensityKernel",
     "DotProductKernel",
+    "FeatureMapKernel",
     "FunctionKernel",
     "GaussianKernel",
+    "GenGaussKernel",
     "Kernel",
     "LaplaceKernel",
     "LinearKernel",
     "MaternKernel",
+    "NestedKernel",
     "PeriodicKernel",
     "PolynomialKernel",
     "ProductKernel",
     "ScaledKernel",
+    "SpikeKernel",
     "StationaryKernel",
     "SumKernel",
+    "TableKernel",
     "check_kernel",
 ]

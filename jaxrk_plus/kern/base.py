@@ -13,7 +13,12 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus._arrays import cast_like, is_traced, known_equal
 from jaxrk_plus.constraints import NonNegative, check_constraints, constrained, unwrap
-from jaxrk_plus.kern.points import as_points, common_points
+from jaxrk_plus.kern.points import (
+    Elements,
+    as_points,
+    common_points,
+    rounding_in_float32,
+)
 from jaxrk_plus.linalg import product
 
 
@@ -42,22 +47,43 @@ class Kernel(eqx.Module):
         with jax.default_matmul_precision("highest"):
             return jax.vmap(self.pairwise)(x[:, None], y[:, None])[:, 0, 0]
 
+    def on_products(self, dots: Array, xx: Array, yy: Array) -> Array:
+        """Evaluate the kernel on RKHS elements, from their inner products and norms.
+
+        Args:
+            dots: The inner products.
+            xx: The squared norms of the first elements, broadcastable against `dots`.
+            yy: Those of the second.
+        """
+        raise TypeError(
+            f"{type(self).__name__} needs the columns of points, so it cannot take RKHS "
+            "elements. Use a kernel of distances or inner products alone."
+        )
+
+    def check_points(self, points: np.ndarray) -> None:
+        """Raise `ValueError` if some of `points` lie outside the kernel's domain."""
+
     def resolution(self) -> Any:
         """The shortest length over which the kernel varies, or `None` if unknown."""
         return None
 
     def __call__(
-        self, x: ArrayLike, y: ArrayLike | None = None, diag: bool = False
+        self,
+        x: ArrayLike | Elements,
+        y: ArrayLike | Elements | None = None,
+        diag: bool = False,
     ) -> Float[Array, "n *m"]:
         """Return the Gram matrix of the rows of `x` and `y`.
 
         Args:
-            x: Points, shaped (n, d).
-            y: Points, shaped (m, d); `x` by default.
+            x: Points, shaped (n, d), or a vector of n RKHS elements.
+            y: Points, shaped (m, d), or a vector; `x` by default.
             diag: Whether to return only the values of row i against row i.
         """
-        x = as_points(x, "x", self.resolution())
-        y = x if y is None else as_points(y, "y", self.resolution())
+        if isinstance(x, Elements):
+            return self.on_products(*x.products(x if y is None else y, diag))
+        x = read_points(self, x, "x")
+        y = x if y is None else read_points(self, y, "y")
         x, y = common_points(x, y)
         if not diag:
             return product(self.pairwise, x, None if known_equal(x, y) else y)
@@ -76,7 +102,8 @@ class Kernel(eqx.Module):
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        values = ((f.name, getattr(self, f.name)) for f in dataclasses.fields(self))
+        names = (f.name for f in dataclasses.fields(self) if f.name[0] != "_")
+        values = ((name, getattr(self, name)) for name in names)
         shown = (
             f"{name}={_show(value)}" for name, value in values if value is not None
         )
@@ -84,15 +111,12 @@ class Kernel(eqx.Module):
 
 
 class CompositeKernel(Kernel):
-    """A kernel built from other kernels on the same points."""
+    """A kernel built from other kernels."""
 
-    def resolution(self) -> Any:
-        known = [r for part in parts(self) if (r := part.resolution()) is not None]
-        if len(sizes := {np.size(r) for r in known} - {1}) > 1:
-            raise ValueError(
-                f"The kernel's parts expect {sorted(sizes)} columns at once."
-            )
-        return np.min(np.broadcast_arrays(*known), 0) if known else None
+    def children(self, columns: np.ndarray) -> list[tuple[Kernel, np.ndarray]]:
+        """List the kernels within, in field order, each with the `columns` it sees."""
+        fields = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return [(child, columns) for child in fields if isinstance(child, Kernel)]
 
 
 class ScaledKernel(CompositeKernel):
@@ -112,6 +136,9 @@ class ScaledKernel(CompositeKernel):
     def paired(self, x: Array, y: Array) -> Array:
         return cast_like(self.amplitude, x) * self.kernel.paired(x, y)
 
+    def on_products(self, dots: Array, xx: Array, yy: Array) -> Array:
+        return cast_like(self.amplitude, dots) * self.kernel.on_products(dots, xx, yy)
+
     def __repr__(self) -> str:
         return f"{_show(self.amplitude)} * {self.kernel!r}"
 
@@ -126,6 +153,10 @@ class _BinaryKernel(CompositeKernel):
 
     def paired(self, x: Array, y: Array) -> Array:
         return self._operation(self.left.paired(x, y), self.right.paired(x, y))
+
+    def on_products(self, dots: Array, xx: Array, yy: Array) -> Array:
+        left, right = (k.on_products(dots, xx, yy) for k in (self.left, self.right))
+        return self._operation(left, right)
 
 
 class SumKernel(_BinaryKernel):
@@ -147,8 +178,63 @@ class ProductKernel(_BinaryKernel):
 
 
 def parts(kernel: Any) -> list[Kernel]:
-    """List the kernels that `kernel` adds, multiplies or scales."""
+    """List the simple kernels that `kernel` is built from."""
     return [k for k in jax.tree.leaves(kernel, _is_part) if _is_part(k)]
+
+
+def part_columns(kernel: Kernel, width: int) -> list[tuple[Kernel, np.ndarray]]:
+    """List the `parts` of `kernel`, each with the columns it sees out of `width`."""
+
+    def walk(node: Kernel, columns: np.ndarray) -> list:
+        if not isinstance(node, CompositeKernel):
+            return [(node, columns)]
+        return [pair for child in node.children(columns) for pair in walk(*child)]
+
+    return walk(kernel, np.arange(width))
+
+
+def map_part_columns(
+    function: Callable[[Any, np.ndarray], Kernel], kernel: Kernel, width: int
+) -> Any:
+    """Like `map_parts`, but `function` also gets the columns that the part sees."""
+    seen = (columns for _, columns in part_columns(kernel, width))
+    return map_parts(lambda part: function(part, next(seen)), kernel)
+
+
+def read_points(kernel: Kernel, value: Any, name: str) -> Float[Array, "n d"]:
+    """Return `value` as a JAX array of points, if `kernel` can be trusted on them."""
+    points = as_points(value, name)
+    if not is_traced(points):
+        check_domain(kernel, np.asarray(points))
+    if isinstance(points, jax.Array):
+        return points
+    dtype = jax.dtypes.canonicalize_dtype(points.dtype)
+    if dtype != points.dtype and float32_error(kernel, points) > 1e-3:
+        raise ValueError(
+            f"{name} needs more precision than float32: rounding would move points by "
+            "a visible part of the kernel's length scale. Subtract the columns' means "
+            "first, or work inside `with jax.enable_x64():`."
+        )
+    return jax.device_put(points.astype(dtype, copy=False))
+
+
+def check_domain(kernel: Kernel, points: np.ndarray) -> None:
+    """Raise `ValueError` if some part of `kernel` cannot take its columns of `points`."""
+    for part, columns in part_columns(kernel, points.shape[1]):
+        part.check_points(_columns_of(points, columns))
+
+
+def float32_error(kernel: Kernel, points: np.ndarray) -> float:
+    """How far float32 moves `points` at most, in the lengths that `kernel` resolves."""
+    return max(
+        rounding_in_float32(_columns_of(points, columns), part.resolution())
+        for part, columns in part_columns(kernel, points.shape[1])
+    )
+
+
+def _columns_of(points: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    whole = np.array_equal(columns, np.arange(points.shape[1]))
+    return points if whole else points[:, columns]
 
 
 def map_parts(function: Callable[[Any], Kernel], kernel: Any) -> Any:
@@ -167,6 +253,17 @@ def per_column(value: Any, x: Array, name: str, default: float = 1.0) -> Array:
             "columns. Give one number, or one per column."
         )
     return array
+
+
+def isotropic(value: Any, like: Array, name: str) -> Array:
+    """Return a parameter that must have one value, because elements have no columns."""
+    array = cast_like(1.0 if value is None else value, like)
+    if array.size != 1:
+        raise ValueError(
+            f"{name} has shape {array.shape}, but RKHS elements have no columns. Give "
+            "one number."
+        )
+    return array.reshape(())
 
 
 def _is_part(node: Any) -> bool:

@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus._arrays import cast_like
 from jaxrk_plus.constraints import Frozen, NonNegative, Positive, constrained
-from jaxrk_plus.kern.base import Kernel, per_column
+from jaxrk_plus.kern.base import Kernel, isotropic, per_column
 from jaxrk_plus.linalg import fence, matmul
 
 
@@ -37,6 +37,15 @@ class DotProductKernel(Kernel):
 
     def paired(self, x: Array, y: Array) -> Array:
         return self.profile(fence((self._scaled(x) * self._scaled(y)).sum(1)))
+
+    def on_products(self, dots: Array, xx: Array, yy: Array) -> Array:
+        if self.origin is not None:
+            raise ValueError(
+                "RKHS elements take no origin. Subtract an element instead."
+            )
+        return self.profile(
+            dots / isotropic(self.length_scale, dots, "length_scale") ** 2
+        )
 
     def _scaled(self, x: Array) -> Array:
         origin = per_column(self.origin, x, "origin", default=0.0)

@@ -1,44 +1,40 @@
 """Turning what users hold into points, without losing digits that matter."""
 
+import abc
 from typing import Any
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxrk_plus._arrays import as_finite
 
 
-def as_points(value: Any, name: str, resolution: Any = None) -> Float[Array, "n d"]:
-    """Return `value` as an (n, d) floating-point JAX array.
+class Elements(eqx.Module):
+    """RKHS elements, which a kernel of distances or inner products takes as points."""
 
-    Args:
-        value: An array, nested list or data frame.
-        name: What to call it in errors.
-        resolution: The lengths that must survive if JAX narrows it to float32.
-    """
+    @abc.abstractmethod
+    def products(self, other: Any, diag: bool) -> tuple[Array, Array, Array]:
+        """Return the arguments of `Kernel.on_products`, for all pairs or row by row."""
+
+
+def as_points(value: Any, name: str) -> Any:
+    """Return an array, nested list or data frame as an (n, d) floating-point array."""
+    if isinstance(value, Elements):
+        raise TypeError(f"{name} must be points here, but got an RKHS vector.")
     points = as_finite(value, name)
     if points.ndim != 2 or points.shape[1] == 0:
         raise ValueError(
             f"{name} must have shape (rows, columns), but got {points.shape}. Use "
             "reshape(-1, 1) for one column, or reshape(1, -1) for one point."
         )
-    if isinstance(points, jax.Array):
-        return points
-    dtype = jax.dtypes.canonicalize_dtype(points.dtype)
-    if dtype != points.dtype and rounding_in_float32(points, resolution) > 1e-3:
-        raise ValueError(
-            f"{name} needs more precision than float32: rounding would move points by "
-            "a visible part of the kernel's length scale. Subtract the columns' means "
-            "first, or work inside `with jax.enable_x64():`."
-        )
-    return jax.device_put(points.astype(dtype, copy=False))
+    return points
 
 
 def rounding_in_float32(points: np.ndarray, resolution: Any = None) -> float:
     """How far float32 moves `points` at most, in units of `resolution`."""
-    if len(points) == 0:
+    if points.size == 0:
         return 0.0
     with np.errstate(over="ignore"):
         moved = np.abs(points - points.astype(np.float32)).max(0)

@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxrk_plus._arrays import is_traced
-from jaxrk_plus.constraints import Positive, constrained
-from jaxrk_plus.kern.base import Kernel, per_column
-from jaxrk_plus.linalg import fence, squared_distances
+from jaxrk_plus._arrays import cast_like, is_traced
+from jaxrk_plus.constraints import Positive, Real, constrained
+from jaxrk_plus.kern.base import Kernel, isotropic, per_column
+from jaxrk_plus.linalg import fence, squared_distances, squared_distances_from_products
 
 
 class StationaryKernel(Kernel):
@@ -45,6 +45,10 @@ class StationaryKernel(Kernel):
     def paired(self, x: Array, y: Array) -> Array:
         scale = per_column(self.length_scale, x, "length_scale")
         return self.profile(fence(jnp.sum(((x - y) / scale) ** 2, 1)))
+
+    def on_products(self, dots: Array, xx: Array, yy: Array) -> Array:
+        scale = isotropic(self.length_scale, dots, "length_scale")
+        return self.profile(squared_distances_from_products(dots, xx, yy) / scale**2)
 
     def resolution(self) -> Any:
         if self.length_scale is None:
@@ -102,6 +106,24 @@ class MaternKernel(StationaryKernel):
 
     def profile(self, squared: Array) -> Array:
         return _matern(self.nu, squared)
+
+
+class SpikeKernel(StationaryKernel):
+    r"""`spike` where $s \le 1$, with $s = \|(x - y)/\ell\|$, and `non_spike` beyond.
+
+    It is generally indefinite, so it suits smoothing and counting, but not models.
+
+    >>> SpikeKernel(1.5)([[0.0]], [[1.0], [2.0]]).tolist()
+    [[1.0, 0.0]]
+    """
+
+    spike: Float[ArrayLike, ""] = constrained(Real, default=1.0)
+    non_spike: Float[ArrayLike, ""] = constrained(Real, default=0.0)
+
+    def profile(self, squared: Array) -> Array:
+        near, far = cast_like(self.spike, squared), cast_like(self.non_spike, squared)
+        # A point on the threshold is inside, however its distance was rounded.
+        return jnp.where(squared <= 1 + 1024 * jnp.finfo(squared.dtype).eps, near, far)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

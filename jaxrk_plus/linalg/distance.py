@@ -58,11 +58,17 @@ def squared_distances(
     return _snap(squared, jnp.where(reach <= _REACH, 2 * eps * terms, 0))
 
 
+def squared_distances_from_products(dots: Array, xx: Array, yy: Array) -> Array:
+    """Return xx + yy - 2·dots, with what is only rounding error set to zero."""
+    return _snap(xx + yy - 2 * dots, 8 * jnp.finfo(dots.dtype).eps * (xx + yy))
+
+
 def _expanded(u: Array, v: Array, uu: Array, vv: Array) -> Array:
     """uu + vv - 2u·v as one product, so that the result is written only once."""
     left = jnp.column_stack([u, uu, jnp.ones_like(uu)])
     right = jnp.column_stack([-2 * v, jnp.ones_like(vv), vv])
-    return matmul(left, right.T)
+    # The fence keeps the gradient from transposing a whole tile.
+    return matmul(left, fence(right.T))
 
 
 def _split(u: Array, v: Array, grid: Array) -> Array:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrk_plus._arrays import is_traced
 from jaxrk_plus.linalg.gram import Gram, LowRankGram
 from jaxrk_plus.linalg.precision import fence, matmul
+from jaxrk_plus.linalg.triangular import inverse_from_factor
 
 
 class Cholesky(eqx.Module):
@@ -29,6 +30,10 @@ class Cholesky(eqx.Module):
         """Return $L^{-1}b$."""
         return jax.scipy.linalg.solve_triangular(self.factor, b, lower=True)
 
+    def inverse(self) -> Float[Array, "n n"]:
+        """Return $A^{-1}$, where its entries themselves are wanted."""
+        return inverse_from_factor(self.factor)
+
     def log_det(self) -> Float[Array, " *batch"]:
         r"""Return $\log\det A$."""
         return 2 * jnp.log(jnp.linalg.diagonal(self.factor)).sum(-1)
@@ -42,7 +47,8 @@ def cholesky(matrix: Float[Array, "*batch n n"]) -> Cholesky:
     Raises:
         numpy.linalg.LinAlgError: On failure. Under `jit`, check `ok` instead.
     """
-    result = _cholesky(jnp.asarray(matrix) * 1.0)
+    array = jnp.asarray(matrix)
+    result = factorise((array + array.swapaxes(-1, -2)) / 2)
     if not is_traced(result.ok) and not np.all(result.ok):
         raise np.linalg.LinAlgError(
             f"The matrix is not positive definite in {result.factor.dtype}. "
@@ -52,8 +58,10 @@ def cholesky(matrix: Float[Array, "*batch n n"]) -> Cholesky:
 
 
 @jax.jit
-def _cholesky(matrix: Array) -> Cholesky:
-    factor = jnp.linalg.cholesky(matrix)
+def factorise(matrix: Float[Array, "*batch n n"]) -> Cholesky:
+    """Like `cholesky` on a matrix known to be symmetric, but it never raises."""
+    # LAPACK stores columns, so the transpose is the one that it can read in place.
+    factor = lax.linalg.cholesky(matrix.swapaxes(-1, -2), symmetrize_input=False)
     noise = jnp.finfo(matrix.dtype).eps * jnp.linalg.diagonal(matrix)
     ok = jnp.all(jnp.linalg.diagonal(factor) ** 2 > 2 * noise, -1)
     return Cholesky(jnp.where(ok[..., None, None], factor, jnp.nan), ok)
@@ -99,12 +107,24 @@ def pivoted_cholesky(
         rank: The number of columns.
         keep_diagonal: Whether to add what the true diagonal has left over.
     """
-    pivots, live = _pivots(lax.stop_gradient(gram), min(rank, len(gram)))
-    columns = jnp.where(live, gram.columns(pivots), 0)
-    corner = jnp.where(live[:, None] & live, columns[pivots], jnp.diag(~live))
-    factor = cholesky(corner).whiten(columns.T).T
+    pivots, whitener = greedy_basis(gram, min(rank, len(gram)))
+    factor = matmul(gram.columns(pivots), whitener.T)
     remainder = jnp.maximum(gram.diag() - jnp.sum(factor**2, 1), 0)
     return LowRankGram(factor, remainder * keep_diagonal)
+
+
+@eqx.filter_jit
+def greedy_basis(gram: Gram, rank: int) -> tuple[Int[Array, " r"], Float[Array, "r r"]]:
+    """Return the pivots of `pivoted_cholesky`, and an orthonormal basis of their span.
+
+    Row i holds basis element i's weights on the pivots up to i. Rows beyond the rank
+    of `gram` are zero.
+    """
+    pivots, live = _pivots(lax.stop_gradient(gram), rank)
+    corner = jnp.where(
+        live[:, None] & live, gram.columns(pivots)[pivots], jnp.diag(~live)
+    )
+    return pivots, cholesky(corner).whiten(jnp.diag(live).astype(corner.dtype))
 
 
 def _pivots(gram: Gram, rank: int) -> tuple[Int[Array, " r"], Bool[Array, " r"]]:

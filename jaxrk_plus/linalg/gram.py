@@ -3,8 +3,9 @@
 import abc
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxrk_plus.linalg.precision import matmul
 
@@ -74,6 +75,14 @@ class LowRankGram(Gram):
 
     def diag(self) -> Float[Array, " n"]:
         return jnp.sum(self.factor**2, 1) + self.remainder
+
+    def solve(self, b: Float[Array, "n *c"], ridge: ArrayLike) -> Float[Array, "n *c"]:
+        """Solve with this matrix plus a positive `ridge` on its diagonal, in O(nr²)."""
+        root = jnp.sqrt(self.remainder + ridge)[:, None]
+        factor, scaled = self.factor / root, b.reshape(len(b), -1) / root
+        small = matmul(factor.T, factor) + jnp.eye(factor.shape[1], dtype=factor.dtype)
+        inside = jax.scipy.linalg.solve(small, matmul(factor.T, scaled), assume_a="pos")
+        return ((scaled - matmul(factor, inside)) / root).reshape(b.shape)
 
 
 class OffsetGram(Gram):

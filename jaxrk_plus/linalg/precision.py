@@ -1,11 +1,11 @@
-"""Products and sums that give the right answer on every backend."""
+"""Arithmetic that gives the right answer on every backend, and at zero."""
 
 from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 # Accelerators multiply float32 at reduced precision unless asked not to.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -21,6 +21,11 @@ def fence(x: Array) -> Array:
     """
     info = jnp.finfo(x.dtype)
     return lax.reduce_precision(x, info.nexp, info.nmant)
+
+
+def safe_power(x: Array, exponent: ArrayLike) -> Array:
+    """Return `x ** exponent`, but zero, with a zero gradient, where `x` is not positive."""
+    return jnp.where(x <= 0, 0, jnp.where(x <= 0, 1, x) ** exponent)
 
 
 def row_sums(x: Array) -> Array:

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrk_plus.linalg.precision import einsum, fence
 
@@ -85,12 +85,17 @@ class Dense(Side):
     def reduce(self, block: Array, tile: Tile, axis: int) -> Array:
         weights = tile.mask(tile.take(self.weights))
         if len(self) == 1:  # XLA's matrix-vector product would use one CPU core.
-            return fence(
-                jnp.sum(block * weights.swapaxes(0, axis), axis, keepdims=True)
-            )
+            # Fused into the sum, the kernel would run up to ten times slower.
+            terms = fence(block) * weights.swapaxes(0, axis)
+            return fence(jnp.sum(terms, axis, keepdims=True))
         if axis == 0:
             return einsum("im,ij->mj", weights, block)
         return einsum("ij,jm->im", block, weights)
+
+    def diagonal(self, block: Array, rows: Tile, columns: Tile) -> Array:
+        """Return the diagonal of the block once it is reduced on both axes."""
+        weights = rows.mask(rows.take(self.weights))
+        return fence(jnp.sum(fence(weights * self.reduce(block, columns, 1)), 0))
 
 
 class Segments(Side):
@@ -126,6 +131,16 @@ class Segments(Side):
             indices_are_sorted=True,
         )
         return sums.swapaxes(0, axis)
+
+    def diagonal(self, block: Array, rows: Tile, columns: Tile) -> Array:
+        """Return the diagonal of the block once it is reduced on both axes."""
+        within = rows.take(self.element)[:, None] == columns.take(self.element)
+        sums = Dense(self.weights[:, None]).reduce(block * within, columns, 1)
+        return self.reduce(sums, rows, 0)[:, 0]
+
+    def spans(self, rows: Tile, columns: Tile) -> Bool[Array, ""]:
+        """Whether some run has points both in `rows` and in the later `columns`."""
+        return rows.take(self.element)[-1] >= columns.take(self.element)[0]
 
     def _span(self, tile: Tile) -> int:
         return min(self.length, tile.size // self.shortest + 2)

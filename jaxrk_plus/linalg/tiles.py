@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxrk_plus.linalg.sides import Identity, Side, Tile
+from jaxrk_plus.linalg.sides import Dense, Identity, Segments, Side, Tile
 
 Pairwise = Callable[[Float[Array, "n d"], Float[Array, "m d"]], Float[Array, "n m"]]
 
@@ -42,12 +42,63 @@ def product(
     mirrored = y is None and left is right
     left = Identity(len(x)) if left is None else left
     right = Identity(len(x if y is None else y)) if right is None else right
-    if tile is None:
-        # A CPU wants tiles that stay in cache, unless preparing their many columns
-        # costs more. An accelerator wants few and large launches.
-        on_cpu = 1024 if x.shape[1] < 128 else 2048
-        tile = on_cpu if jax.default_backend() == "cpu" else 8192
-    return _product(pairwise, x, y, left, right, tile, mirrored)
+    return _product(pairwise, x, y, left, right, tile or _usual_tile(x), mirrored)
+
+
+@eqx.filter_jit
+def product_diagonal(
+    pairwise: Pairwise,
+    x: Float[Array, "n d"],
+    side: Dense | Segments,
+    *,
+    tile: int | None = None,
+) -> Float[Array, " a"]:
+    r"""Return the diagonal of $A\,k(X, X)\,A^\top$, from the tiles that it needs.
+
+    Those are the upper triangle for a dense $A$, and for sums of runs the tiles that
+    some run reaches. Arguments are as for `product`.
+    """
+    n = len(x)
+    # Smaller tiles waste less of what lies beyond the triangle or the runs.
+    reach = side.longest if isinstance(side, Segments) else n
+    snug = max(reach, 64) if isinstance(side, Segments) else max(n // 4, 256)
+    size = _even_share(n, tile or min(_usual_tile(x), snug))
+
+    def add_tile(total: Array, corner: Array) -> tuple[Array, None]:
+        rows, columns = Tile(corner[0], size, n), Tile(corner[1], size, n)
+
+        def part() -> Array:
+            return side.diagonal(
+                _evaluate(pairwise, x, x, rows, columns), rows, columns
+            )
+
+        if isinstance(side, Segments) and reach > size:
+            nothing = jnp.zeros_like(jax.eval_shape(part))
+            values = lax.cond(side.spans(rows, columns), part, lambda: nothing)
+        else:
+            values = part()
+        share = jnp.where(corner[0] == corner[1], 1, 2)
+        at = side.offset(rows) + jnp.arange(len(values))
+        return total.at[at].add(share * values), None
+
+    first, lag = np.mgrid[:n:size, : reach + size - 1 : size].reshape(2, -1)
+    corners = np.column_stack([first, first + lag])[first + lag < n].astype(np.int32)
+    total = jnp.zeros(len(side), jnp.result_type(x, side.weights))
+    return lax.scan(jax.checkpoint(add_tile, prevent_cse=False), total, corners)[0]
+
+
+def _usual_tile(x: Array) -> int:
+    # A CPU wants tiles that stay in cache, unless preparing their many columns costs
+    # more. An accelerator wants few and large launches.
+    on_cpu = 1024 if x.shape[1] < 128 else 2048
+    return on_cpu if jax.default_backend() == "cpu" else 8192
+
+
+def _evaluate(
+    pairwise: Pairwise, x: Array, y: Array, rows: Tile, columns: Tile
+) -> Array:
+    with jax.default_matmul_precision("highest"):  # For users' own kernels.
+        return pairwise(rows.take(x), columns.take(y))
 
 
 @eqx.filter_jit
@@ -75,18 +126,14 @@ def _product(
             block = side.reduce(block, run, along)
         return block.swapaxes(0, axis)
 
-    def evaluate(rows: Tile, columns: Tile) -> Array:
-        with jax.default_matmul_precision("highest"):  # For users' own kernels.
-            return pairwise(rows.take(x), columns.take(y))
-
     if (height, width) == (n, m):
         whole = Tile(0, n, n), Tile(0, m, m)
-        result = reduced(evaluate(*whole), *whole)
+        result = reduced(_evaluate(pairwise, x, y, *whole), *whole)
         return (result + result.T) / 2 if mirrored else result
 
     def add_tile(total: Array, corner: Array) -> tuple[Array, None]:
         rows, columns = Tile(corner[0], height, n), Tile(corner[1], width, m)
-        block = evaluate(rows, columns)
+        block = _evaluate(pairwise, x, y, rows, columns)
         parts = [(reduced(block, rows, columns), rows, columns)]
         share: Array | float = 1.0
         if symmetric:

@@ -42,6 +42,17 @@ class Folds(eqx.Module):
         return cls(~test, test)
 
     @classmethod
+    def shuffled(cls, key: PRNGKeyArray, n: int, n_train: int, count: int) -> "Folds":
+        """Split n rows `count` times independently, training on `n_train` each time."""
+        if not 0 < n_train < n:
+            raise ValueError(
+                f"{n} rows allow n_train from 1 to {n - 1}, not {n_train}."
+            )
+        rows = jnp.broadcast_to(jnp.arange(n) < n_train, (count, n))
+        train = jax.random.permutation(key, rows, axis=1, independent=True)
+        return cls(train, ~train)
+
+    @classmethod
     def from_labels(cls, labels: ArrayLike) -> "Folds":
         """Make one fold of the rows that share each label."""
         if is_traced(labels):

@@ -25,10 +25,9 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxrk_plus._arrays import as_finite, is_traced
+from jaxrk_plus._arrays import as_finite, as_setting
 from jaxrk_plus.linalg import Gram, OffsetGram, default_tol
 from jaxrk_plus.models.folds import Folds, as_folds
 from jaxrk_plus.models.mode import Mode, Settings, find_mode, step_without
@@ -240,7 +239,7 @@ def _problem(
 ) -> _Problem:
     """Check the arguments, and turn settings into arrays so that none recompiles."""
     vectors = as_vectors(features)
-    n, dtype = len(vectors[0]), jnp.result_type(*(v.insp_pts for v in vectors))
+    n, dtype = len(vectors[0]), jnp.result_type(*(v.dtype for v in vectors))
     if isinstance(features, list | tuple):
         features, n_classes = vectors, n_classes or len(vectors)
         if n_classes != len(vectors):
@@ -255,18 +254,11 @@ def _problem(
         raise ValueError(f"solver must be one of {list(_INVERSES)}, not {solver!r}.")
     settings = Settings(
         _INVERSES[solver],
-        _setting(default_tol(dtype) if tol is None else tol, "tol", dtype),
-        _setting(max_iter, "max_iter", jnp.int32),
+        as_setting(default_tol(dtype) if tol is None else tol, "tol", dtype),
+        as_setting(max_iter, "max_iter", jnp.int32),
     )
-    variance = _setting(bias_variance, "bias_variance", dtype)
+    variance = as_setting(bias_variance, "bias_variance", dtype)
     return _Problem(features, counts.astype(dtype), variance, coef, settings, gram)
-
-
-def _setting(value: Any, name: str, dtype: Any) -> Array:
-    array = as_finite(value, name)
-    if array.ndim or not (is_traced(array) or np.asarray(array) >= 0):
-        raise ValueError(f"{name} must be one number, not below zero, but got {value}.")
-    return array.astype(dtype)
 
 
 @eqx.filter_jit

@@ -1,4 +1,4 @@
-"""Reading class labels, hard or soft."""
+"""Reading targets: class labels, hard or soft, and real outputs."""
 
 from typing import Any
 
@@ -40,3 +40,26 @@ def class_counts(
             f"to one, but row {np.argmin(valid)} does not."
         )
     return xp.where(valid[:, None] & (weights >= 0), weights * y, np.nan)
+
+
+def as_outputs(y: ArrayLike, n: int, count: int | None = None) -> Float[Array, "n c"]:
+    """Return real targets with one column for each output, of which there are `count`."""
+    array = as_finite(y, "y")
+    if array.ndim not in (1, 2) or len(array) != n or array.size == 0:
+        raise ValueError(
+            f"y must have shape ({n},) or ({n}, outputs), not {array.shape}."
+        )
+    outputs = array.reshape(n, -1)
+    if count not in (None, outputs.shape[1]):
+        raise ValueError(f"y must have {count} outputs, but has shape {array.shape}.")
+    return outputs
+
+
+def standardization(y: Any, weights: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    """Return each column's weighted mean, and its deviation or 1 if it has none."""
+    share = (weights / xp.maximum(weights.sum(), xp.finfo(y.dtype).tiny))[:, None]
+    # Measured from a row that counts, a constant column is exactly zero.
+    first = y[xp.argmax(weights)]
+    mean = (share * (y - first)).sum(0)
+    variance = (share * (y - first - mean) ** 2).sum(0)
+    return first + mean, xp.sqrt(xp.where(variance > 0, variance, 1))

@@ -1,7 +1,9 @@
 """What every reduction is."""
 
 import abc
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -29,7 +31,7 @@ class Reduce(eqx.Module):
         """Apply the map along `axis` of `array`."""
         moved = jnp.moveaxis(jnp.asarray(as_real(array, "array")), axis, 0)
         length = self.new_len(len(moved))
-        rows = self.apply(moved.reshape(len(moved), -1))
+        rows = self.apply(moved.reshape(len(moved), math.prod(moved.shape[1:])))
         return jnp.moveaxis(rows.reshape(length, *moved.shape[1:]), 0, axis)
 
     def transposed(self, rows: Float[Array, "m k"], n: int) -> Float[Array, "n k"]:
@@ -45,6 +47,13 @@ class Reduce(eqx.Module):
         if n != expected:
             name = type(self).__name__
             raise ValueError(f"{name} expects {expected} elements, but got {n}.")
+
+
+def apply_all(reductions: Sequence[Reduce], array: Any, axis: int = 0) -> Array:
+    """Apply each reduction in turn."""
+    for reduction in reductions:
+        array = reduction(array, axis)
+    return array
 
 
 def lengths(reductions: Sequence[Reduce], n: int) -> list[int]:

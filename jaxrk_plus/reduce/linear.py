@@ -1,13 +1,10 @@
-"""Reductions that weigh, pick or mix elements."""
-
-from typing import Any
+"""Reductions that weigh or mix elements."""
 
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxrk_plus._arrays import as_finite, cast_like, is_traced
-from jaxrk_plus.linalg import matmul
+from jaxrk_plus._arrays import as_finite, cast_like
+from jaxrk_plus.linalg import fence, matmul
 from jaxrk_plus.reduce.base import Reduce
 
 
@@ -74,35 +71,27 @@ class Center(Reduce):
     """Subtracts the mean element from each: $H = I - 11^T/n$."""
 
     def apply(self, rows: Array) -> Array:
-        return rows - rows.mean(0)
+        return rows - fence(rows.mean(0))
 
 
-class Take(Reduce):
-    """Picks the elements at `index`, in that order and with any repeats.
+class DecenterOutFeat(Reduce):
+    r"""Applies $W$ to the centred elements, then restores their mean.
 
-    An index out of range raises `IndexError`, or gives NaN if it is traced.
+    That is $W + (1 - W1)1^T/n$, whose rows sum to one.
     """
 
-    index: Int[Array, " m"]
+    lin_map: Float[Array, "m n"]
 
-    def __init__(self, index: ArrayLike) -> None:
-        array: Any = jnp.asarray(index) if is_traced(index) else np.array(index)
-        if array.ndim != 1 or not jnp.issubdtype(array.dtype, jnp.integer):
-            raise ValueError(
-                f"index must be a vector of integers, but got {array.dtype} values "
-                f"in shape {array.shape}."
-            )
-        self.index = array
+    def __init__(self, lin_map: ArrayLike) -> None:
+        self.lin_map = _with_axes(lin_map, 2, "lin_map")
 
     def new_len(self, n: int) -> int:
-        if not is_traced(self.index):
-            index = np.asarray(self.index)
-            if len(outside := index[(index < -n) | (index >= n)]):
-                raise IndexError(f"Index {outside[0]} is outside the {n} elements.")
-        return len(self.index)
+        self._expect(self.lin_map.shape[1], n)
+        return len(self.lin_map)
 
     def apply(self, rows: Array) -> Array:
-        return jnp.take(rows, self.index, axis=0)
+        mean = fence(rows.mean(0))
+        return matmul(cast_like(self.lin_map, rows), rows - mean) + mean
 
 
 def _with_axes(value: ArrayLike, ndim: int, name: str) -> Array:

@@ -4,8 +4,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxrk_plus.rkhs.base import Vec
 from jaxrk_plus.rkhs.gram import Features
-from jaxrk_plus.rkhs.vector import FiniteVec
 
 
 class Expansion(eqx.Module):
@@ -23,16 +23,16 @@ class Expansion(eqx.Module):
 
     def __call__(self, inputs: ArrayLike | Features) -> Float[Array, "m c"]:
         """Return the scores of points, of a vector, or of a vector for each output."""
-        if isinstance(self.features, FiniteVec):
+        if isinstance(self.features, Vec):
             return _scores(self.features, self.coef, inputs) + self.bias
-        listed = isinstance(inputs, list | tuple) and isinstance(inputs[0], FiniteVec)
+        listed = isinstance(inputs, list | tuple) and isinstance(inputs[0], Vec)
         each = inputs if listed else [inputs] * len(self.features)
         jobs = zip(self.features, self.coef.T, each, strict=True)  # type: ignore[arg-type]
         return jnp.hstack([_scores(f, a[:, None], x) for f, a, x in jobs]) + self.bias
 
 
-def _scores(features: FiniteVec, coef: Array, inputs: object) -> Array:
+def _scores(features: Vec, coef: Array, inputs: object) -> Array:
     functions = features.combine(coef)
-    if isinstance(inputs, FiniteVec):
+    if isinstance(inputs, Vec):
         return functions.inner(inputs).T
     return functions(inputs).T  # type: ignore[arg-type]

@@ -6,9 +6,9 @@ from typing import Literal
 from jaxtyping import Array, Float, Int
 
 from jaxrk_plus.linalg import Gram, PerColumnGram, StoredGram
-from jaxrk_plus.rkhs.vector import FiniteVec
+from jaxrk_plus.rkhs.base import Vec
 
-Features = FiniteVec | Sequence[FiniteVec]
+Features = Vec | Sequence[Vec]
 Storage = Literal["auto", "stored", "tiled"]
 
 # Differentiating a stored matrix briefly takes about four times its size.
@@ -18,7 +18,7 @@ _MOST_STORED_BYTES = 2**30
 class TiledGram(Gram):
     """The Gram matrix of `vector`, recomputed in tiles for each product."""
 
-    vector: FiniteVec
+    vector: Vec
 
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
         return self.vector.inner(self.vector.combine(v))
@@ -43,16 +43,16 @@ def gram_operator(features: Features, storage: Storage = "auto") -> Gram:
     vectors = as_vectors(features)
     if storage not in ("auto", "stored", "tiled"):
         raise ValueError(f"Storage is 'auto', 'stored' or 'tiled', not {storage!r}.")
-    size = sum(len(v) ** 2 * v.insp_pts.dtype.itemsize for v in vectors)
+    size = sum(len(v) ** 2 * v.dtype.itemsize for v in vectors)
     store = storage == "stored" or (storage == "auto" and size <= _MOST_STORED_BYTES)
     grams = tuple(StoredGram(v.inner()) if store else TiledGram(v) for v in vectors)
-    return grams[0] if isinstance(features, FiniteVec) else PerColumnGram(grams)
+    return grams[0] if isinstance(features, Vec) else PerColumnGram(grams)
 
 
-def as_vectors(features: Features) -> tuple[FiniteVec, ...]:
+def as_vectors(features: Features) -> tuple[Vec, ...]:
     """Return one vector, or one for each output, as a checked tuple."""
     vectors = tuple(features) if isinstance(features, list | tuple) else (features,)
-    checked = tuple(v for v in vectors if isinstance(v, FiniteVec))
+    checked = tuple(v for v in vectors if isinstance(v, Vec))
     if not checked or len(checked) != len(vectors):
         raise TypeError(
             "features must be an RKHS vector, such as FiniteVec(kernel, X), or a list "

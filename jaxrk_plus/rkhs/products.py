@@ -1,99 +1,137 @@
-"""Inner products and norms of reduced points, computed through the tiled product."""
+"""Inner products of reduced points, computed through the tiled product."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxrk_plus._arrays import is_traced
-from jaxrk_plus.kern import Kernel
-from jaxrk_plus.linalg import Dense, Segments, product
+from jaxrk_plus.linalg import Dense, Segments, fence, product, product_diagonal
 from jaxrk_plus.reduce import Reduce, Take
-from jaxrk_plus.reduce.base import lengths
-from jaxrk_plus.reduce.linear import DiagonalReduce
-from jaxrk_plus.reduce.plan import plan, transposed_matrix
+from jaxrk_plus.reduce.algebra import Chain, cut_at_waist, transposed_matrix
+from jaxrk_plus.reduce.base import apply_all, lengths
+from jaxrk_plus.reduce.gather import Gather
+from jaxrk_plus.reduce.plan import Plan, Weighted, is_pointwise, plan, terms
 
-_DIFFERENT = "The vectors belong to different spaces: their kernels differ"
+# Paired products with no structure to use are read off blocks of this many elements.
+_BLOCK = 2048
 
 
-def same_space(a: Kernel, b: Kernel) -> Kernel:
-    """Return `a`, or raise if `b` differs; at run time, where values are traced."""
-    leaves, others = jax.tree.leaves(a), jax.tree.leaves(b)
-    if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1:
-        raise ValueError(f"{_DIFFERENT} ({a!r} and {b!r}).")
-    for p, q in zip(leaves, others, strict=True):
-        if p is q:
-            continue
-        # Passing through `jit` may have rounded one copy to float32.
-        if is_traced((p, q)):
-            differ = ~jnp.allclose(*lax.stop_gradient((p, q)), rtol=2e-7, atol=0)
-            a = eqx.error_if(a, differ, f"{_DIFFERENT}.")
-        elif not np.allclose(p, q, rtol=2e-7, atol=0):
-            raise ValueError(f"{_DIFFERENT} ({a!r} and {b!r}).")
-    return a
+class Pairs(Protocol):
+    """The part of a kernel that products need."""
+
+    def pairwise(self, x: Array, y: Array) -> Array: ...
+
+    def paired(self, x: Array, y: Array) -> Array: ...
+
+
+class Atoms(eqx.Module):
+    """The matrix k(x, y) between the unreduced elements of two vectors.
+
+    `y` is `None` where it is `x` again, and `tile` is as for `linalg.product`.
+    """
+
+    k: Pairs
+    x: Float[Array, "n d"]
+    y: Float[Array, "m d"] | None
+    tile: int | None = eqx.field(static=True, default=None)
+
+    @property
+    def second(self) -> Array:
+        return self.x if self.y is None else self.y
 
 
 @eqx.filter_jit
 def inner_products(
-    kernel: Kernel,
-    x: Float[Array, "n d"],
-    y: Float[Array, "m d"] | None,
-    left: Sequence[Reduce],
-    right: Sequence[Reduce] | None,
+    atoms: Atoms, left: Sequence[Reduce], right: Sequence[Reduce] | None
 ) -> Float[Array, "a b"]:
-    """Return A·k(x, y)·Bᵀ, where `None` means the same points or reductions again."""
-    a = plan(x, left)
-    b = a if right is None else plan(x if y is None else y, right)
-    other = None if a.points is b.points else b.points
-    result = product(kernel.pairwise, a.points, other, a.side, b.side)
-    for axis, rest in enumerate((a.rest, b.rest)):
-        for reduction in rest:
-            result = reduction(result, axis)
-    return result
+    """Return A·k(x, y)·Bᵀ, where `None` means the same reductions again."""
+
+    def plans(points: Array, chain: Sequence[Reduce]) -> list[Plan]:
+        return [plan(points, term) for term in terms(chain, len(points))]
+
+    def block(a: Plan, b: Plan) -> Array:
+        other = None if a.points is b.points and atoms.y is None else b.points
+        core = product(
+            atoms.k.pairwise, a.points, other, a.side, b.side, tile=atoms.tile
+        )
+        return apply_all(b.rest, apply_all(a.rest, core), 1)
+
+    firsts = plans(atoms.x, left)
+    if right is not None:
+        pairs = itertools.product(firsts, plans(atoms.second, right))
+        return _total(block(a, b) for a, b in pairs)
+    across = [block(a, b) for a, b in itertools.combinations(firsts, 2)]
+    return _total([*(block(a, a) for a in firsts), *(c + c.T for c in across)])
 
 
 @eqx.filter_jit
-def squared_norms(
-    kernel: Kernel, x: Float[Array, "n d"], reductions: Sequence[Reduce]
+def paired_products(
+    atoms: Atoms, left: Sequence[Reduce], right: Sequence[Reduce] | None
 ) -> Float[Array, " a"]:
-    """Return the diagonal of A·k(x, x)·Aᵀ."""
-    if not reductions:
-        return kernel.paired(x, x)
-    *first, last = reductions
-    if isinstance(last, Take):
-        return last(squared_norms(kernel, x, first))
-    if isinstance(last, DiagonalReduce):
-        return last(last(squared_norms(kernel, x, first)))
-    points, side, rest = plan(x, reductions)
-    if isinstance(side, Segments) and not rest:
-        return _within_runs(kernel, points, side)
-    if isinstance(side, Dense):
-        weights = side.weights
-        return jnp.sum(weights * product(kernel.pairwise, points, right=side), 0)
-
-    def block(index: Array) -> Array:
-        weights = transposed_matrix([*reductions, Take(index[None])], x)
-        return jnp.sum(weights * product(kernel.pairwise, x, right=Dense(weights)))
-
-    length = lengths(reductions, len(x))[-1]
-    return lax.map(jax.checkpoint(block), jnp.arange(length), batch_size=1024)
+    """Return the diagonal of `inner_products`, without the rest of it."""
+    firsts = terms(left, len(atoms.x), norms=True)
+    if right is not None:
+        pairs = itertools.product(firsts, terms(right, len(atoms.second), norms=True))
+        return _total(_paired(atoms, a, b) for a, b in pairs)
+    across = (2 * _paired(atoms, a, b) for a, b in itertools.combinations(firsts, 2))
+    return _total([*(_squared_norms(atoms, a) for a in firsts), *across])
 
 
-def _within_runs(kernel: Kernel, x: Array, runs: Segments) -> Array:
-    """Sum each run's own pairs, by pairing every point with those that follow it."""
+def _squared_norms(atoms: Atoms, chain: Chain) -> Array:
+    if not chain:
+        return atoms.k.paired(atoms.x, atoms.x)
+    points, side, rest = plan(atoms.x, chain)
+    if isinstance(side, Dense | Segments) and not rest:
+        return product_diagonal(atoms.k.pairwise, points, side, tile=atoms.tile)
+    if side is None and all(map(is_pointwise, rest)) and len(points) < len(atoms.x):
+        return _paired(atoms, chain, chain)
+    if is_pointwise(last := chain[-1]):
+        once = last(_squared_norms(atoms, chain[:-1]))
+        return once if isinstance(last, Gather) else last(once)
+    return _paired(atoms, chain, chain)
+
+
+def _paired(atoms: Atoms, left: Chain, right: Chain) -> Array:
+    if all(map(is_pointwise, left + right)):
+        sides = [
+            functools.reduce(Weighted.after, chain, Weighted(points))
+            for points, chain in ((atoms.x, left), (atoms.second, right))
+        ]
+        values = atoms.k.paired(sides[0].points, sides[1].points)
+        factors = (side.weights[:, 0] for side in sides if side.weights is not None)
+        return functools.reduce(jnp.multiply, factors, values)
+
+    n, m = len(atoms.x), len(atoms.second)
+    length = lengths(left, n)[-1]
+    waists = min(lengths(left, n)), min(lengths(right, m))
+    if min(waists) < min(length, 2 * _BLOCK):
+        # One side is a few elements mixed together, so only those meet the other side.
+        if waists[0] <= waists[1]:
+            head, tail = cut_at_waist(left, n)
+            core = inner_products(atoms, head, right)
+        else:
+            head, tail = cut_at_waist(right, m)
+            core = inner_products(atoms, left, head).T
+        return fence(
+            jnp.sum(fence(core * transposed_matrix(tail, len(core), core.dtype)), 0)
+        )
+    if length <= 2 * _BLOCK:
+        return jnp.diagonal(inner_products(atoms, left, right))
 
     @jax.checkpoint
-    def add(total: Array, lag: Array) -> tuple[Array, None]:
-        y, weights, element = (
-            jnp.roll(a, -lag, 0) for a in (x, runs.weights, runs.element)
-        )
-        paired = (element == runs.element) & (jnp.arange(len(x)) + lag < len(x))
-        values = jnp.where(paired, weights * kernel.paired(x, y), 0)
-        return total + jnp.where(lag == 0, 1, 2) * values, None
+    def block(index: Array) -> Array:
+        pick = Take(index)
+        return jnp.diagonal(inner_products(atoms, (*left, pick), (*right, pick)))
 
-    total = lax.scan(add, jnp.zeros_like(runs.weights), jnp.arange(runs.longest))[0]
-    return jax.ops.segment_sum(runs.weights * total, runs.element, len(runs), True)
+    index = jnp.arange(length + -length % _BLOCK).reshape(-1, _BLOCK) % length
+    return lax.map(block, index).ravel()[:length]
+
+
+def _total(arrays: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, arrays)

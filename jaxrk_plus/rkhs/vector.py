@@ -1,121 +1,201 @@
-"""Vectors of RKHS elements."""
+"""Vectors whose atoms are a kernel at points."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal
 
-import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxrk_plus._arrays import is_traced, known_equal
+from jaxrk_plus._arrays import as_count, is_traced
 from jaxrk_plus.kern import Kernel
-from jaxrk_plus.kern.points import as_points, common_points
-from jaxrk_plus.reduce import Center, LinearReduce, Mean, Reduce, Sum, Take
-from jaxrk_plus.reduce.base import lengths
-from jaxrk_plus.rkhs.products import inner_products, same_space, squared_norms
+from jaxrk_plus.kern.base import read_points
+from jaxrk_plus.kern.composed import check_takes_elements, checked_kernel
+from jaxrk_plus.kern.density import as_density
+from jaxrk_plus.kern.points import common_points
+from jaxrk_plus.linalg import nonnegative
+from jaxrk_plus.reduce import LinearReduce, Prefactors, Reduce, Sum
+from jaxrk_plus.reduce.algebra import Chain
+from jaxrk_plus.rkhs import mixtures
+from jaxrk_plus.rkhs.base import Vec, as_chain
+from jaxrk_plus.rkhs.products import Atoms
 
 
-class FiniteVec(eqx.Module):
+class FiniteVec(Vec):
     r"""A vector of RKHS elements $\phi_i = \sum_j A_{ij}\,k(x_j, \cdot)$.
 
-    A single element is a vector of length one.
+    `Vec` has its arithmetic and inner products. The methods here read each element as
+    a mixture of densities centred on the points.
 
     >>> from jaxrk_plus.kern import GaussianKernel
     >>> embedding = FiniteVec(GaussianKernel(1.0), [[0.0], [1.0]]).mean()
-    >>> print(len(embedding), f"{inner(embedding)[0, 0]:.4f}")
+    >>> print(len(embedding), f"{embedding.inner()[0, 0]:.4f}")
     1 0.8033
 
     Args:
         k: The kernel.
         insp_pts: The points $x_j$ in the input space, shaped (n, d). They set the
-            precision of everything computed from the vector.
+            precision of everything computed from the vector. Or another vector, whose
+            elements are then the points.
         reduce: The reductions that make up $A$, first to last.
     """
 
     k: Kernel
-    insp_pts: Float[Array, "n d"]
-    reduce: tuple[Reduce, ...]
+    insp_pts: Float[Array, "n d"] | Vec
+    reduce: Chain
 
     def __init__(
-        self, k: Kernel, insp_pts: ArrayLike, reduce: Sequence[Reduce] = ()
+        self, k: Kernel, insp_pts: ArrayLike | Vec, reduce: Sequence[Reduce] = ()
     ) -> None:
-        if not isinstance(k, Kernel):
-            raise TypeError(
-                f"k must be a Kernel, but got {k!r}. Wrap a function in FunctionKernel."
-            )
-        if isinstance(reduce, Reduce) or not all(isinstance(r, Reduce) for r in reduce):
-            raise TypeError(f"reduce must be a list of reductions, but got {reduce!r}.")
-        self.k = k
-        self.insp_pts = as_points(insp_pts, "insp_pts", k.resolution())
-        self.reduce = tuple(reduce)
-        lengths(self.reduce, len(self.insp_pts))
+        self.k = checked_kernel(k, "k")
+        if isinstance(insp_pts, Vec):
+            check_takes_elements(k)
+            self.insp_pts = insp_pts
+        else:
+            self.insp_pts = read_points(k, insp_pts, "insp_pts")
+        self.reduce = as_chain(reduce)
 
-    def __len__(self) -> int:
-        return lengths(self.reduce, len(self.insp_pts))[-1]
-
-    def __call__(self, points: ArrayLike) -> Float[Array, "len m"]:
-        """Evaluate each element at each of the m `points`."""
-        return self.inner(self.embed(points))
-
-    def __getitem__(self, index: Any) -> "FiniteVec":
-        """Pick elements by an integer, a slice, integers or a mask."""
-        if not is_traced(index):
-            index = np.arange(len(self))[index]
-        return self.extend_reduce([Take(index.reshape(-1))])
-
-    def embed(self, points: ArrayLike) -> "FiniteVec":
-        r"""Return the elements $k(z, \cdot)$ of this vector's space at `points`."""
-        return FiniteVec(self.k, as_points(points, "points", self.k.resolution()))
-
-    def inner(self, other: "FiniteVec | None" = None) -> Float[Array, "len other"]:
-        """Return the inner products with the elements of `other`; see `inner`."""
-        other = self if other is None else other
-        if not isinstance(other, FiniteVec):
-            raise TypeError(
-                f"An inner product needs two vectors, but got {type(other).__name__}. "
-                "Call a vector to evaluate it at points."
-            )
-        x, y = common_points(self.insp_pts, other.insp_pts)
-        return inner_products(
-            same_space(self.k, other.k),
-            x,
-            None if known_equal(x, y) else y,
-            self.reduce,
-            None if other is self else other.reduce,
+    @classmethod
+    def element(
+        cls, k: Kernel, points: ArrayLike | Vec, weights: ArrayLike | None = None
+    ) -> "FiniteVec":
+        r"""Return the one element $\sum_j w_j k(x_j, \cdot)$; by default, $w_j = 1$."""
+        return cls(
+            k, points, [Sum()] if weights is None else [Prefactors(weights), Sum()]
         )
 
-    def diag_inner(self) -> Float[Array, " len"]:
-        """Return each element's squared norm: the diagonal of `inner(self)`."""
-        return squared_norms(self.k, self.insp_pts, self.reduce)
+    @classmethod
+    def estimate(
+        cls,
+        k: Kernel,
+        points: ArrayLike,
+        of: Literal["support", "density"] = "support",
+    ) -> "FiniteVec":
+        r"""Return one element with weights $a \ge 0$, summing to one, fitted to `points`.
 
-    def extend_reduce(self, reduce: Sequence[Reduce]) -> "FiniteVec":
-        """Return the vector with more reductions applied."""
-        return FiniteVec(self.k, self.insp_pts, (*self.reduce, *reduce))
+        It holds the Gram matrix $K$, so it suits up to a few thousand points.
 
-    def combine(self, coef: Float[ArrayLike, "len c"]) -> "FiniteVec":
-        """Return one linear combination of the elements for each column of `coef`."""
-        return self.extend_reduce([LinearReduce(np.transpose(coef))])
+        Args:
+            k: The kernel, whose values may not be negative.
+            points: The sample.
+            of: `"support"` minimises $\sum_i |(Ka)_i - 1|$ and then normalises, which
+                is flat where there are points. `"density"` maximises the likelihood
+                $\sum_i \log (Ka)_i$.
+        """
+        solvers = {
+            "support": nonnegative.flattest_mixture,
+            "density": nonnegative.likeliest_mixture,
+        }
+        if of not in solvers:
+            raise ValueError(f"of must be 'support' or 'density', not {of!r}.")
+        atoms = cls(k, points)
+        weights = solvers[of](atoms.inner())
+        if not is_traced(weights) and not np.isfinite(weights).all():
+            raise ValueError(f"The {of} has no estimate: is {k!r} always positive?")
+        return atoms.extend_reduce([Prefactors(weights), Sum()])
 
-    def sum(self) -> "FiniteVec":
-        """Return the sum of the elements."""
-        return self.extend_reduce([Sum()])
+    def embed(self, points: ArrayLike) -> "FiniteVec":
+        if isinstance(self.insp_pts, Vec):
+            given = isinstance(points, Vec)
+            return FiniteVec(self.k, points if given else self.insp_pts.embed(points))
+        return FiniteVec(self.k, read_points(self.k, points, "points"))
 
-    def mean(self) -> "FiniteVec":
-        """Return the mean of the elements."""
-        return self.extend_reduce([Mean()])
+    def get_mean_var(self, keepdims: bool = False) -> tuple[Array, Array]:
+        """Return the mean and variance of each column, for each normalised element.
 
-    def centered(self) -> "FiniteVec":
-        """Return the elements less their mean."""
-        return self.extend_reduce([Center()])
+        The variance includes the kernel's own. Negative weights can make it negative;
+        `dens_proj` repairs them.
 
+        Args:
+            keepdims: Whether to keep the shape (len, d) where an axis has length one.
+        """
+        points = self._points
+        own = as_density(self.k).var(points.shape[1]).astype(self.dtype)
+        mean, spread = mixtures.moments(points, self.normalized().reduce)
+        variance = spread + own
+        return (mean, variance) if keepdims else (mean.squeeze(), variance.squeeze())
 
-def inner(u: FiniteVec, v: FiniteVec | None = None) -> Float[Array, "u v"]:
-    r"""Return the matrix of inner products $\langle u_i, v_j\rangle = A\,k(X,Y)\,B^T$.
+    def point_representant(
+        self, method: Literal["inspace_point", "mean"] = "inspace_point"
+    ) -> Float[Array, "len d"]:
+        r"""Return one point for each element.
 
-    It is computed in tiles, and so is its gradient: $k(X, Y)$ is never held. Vectors
-    on the same points cost half as much. `v` defaults to `u`.
+        Args:
+            method: `"inspace_point"` gives the $x_j$ whose $k(x_j, \cdot)$ is nearest
+                to the element. `"mean"` gives the mean of the normalised element.
+        """
+        points = self._points
+        if method == "mean":
+            return self.normalized().expect(points)
+        if method != "inspace_point":
+            raise ValueError(
+                f"method must be 'inspace_point' or 'mean', not {method!r}."
+            )
+        atoms = FiniteVec(self.k, points)
+        return points[jnp.argmin(atoms.diag_inner() - 2 * self.inner(atoms), 1)]
 
-    Raises:
-        ValueError: If the vectors' kernels or columns differ.
-    """
-    return u.inner(v)
+    def pos_proj(self, nsamps: int | None = None) -> "FiniteVec":
+        """Return the nearest elements, on the same points, with no negative weight.
+
+        It holds the Gram matrix of the points.
+
+        Args:
+            nsamps: The most points that an element may use. They are chosen greedily.
+        """
+        support = None if nsamps is None else as_count(nsamps, "nsamps")
+        atoms = FiniteVec(self.k, self.insp_pts)
+        weights = nonnegative.nearest_nonnegative(
+            atoms.inner(), self.weights(), support
+        )
+        return atoms.extend_reduce([LinearReduce(weights)])
+
+    def dens_proj(self, nsamps: int | None = None) -> "FiniteVec":
+        """Return each element as a density: normalised, projected and normalised."""
+        return self.normalized().pos_proj(nsamps).normalized()
+
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "len n d"]:
+        """Draw n points from each element: a point by its weight, plus kernel noise.
+
+        Raises:
+            ValueError: If a weight is negative. Under `jit`, the draws are NaN.
+        """
+        weights = self.normalized().weights()
+        if not is_traced(weights) and np.any(np.asarray(weights) < 0):
+            raise ValueError(
+                "Cannot sample with negative weights. Call dens_proj() first."
+            )
+        density = as_density(self.k)
+        return mixtures.draw(key, density, self._points, weights, as_count(n, "n"))
+
+    def effective_size(self) -> Float[Array, " len"]:
+        r"""Return $(\sum_j A_{ij})^2 / \sum_j A_{ij}^2$: for an even bag, its size."""
+        return mixtures.effective_sizes(self.reduce, jnp.ones(self.n_atoms, self.dtype))
+
+    @property
+    def _points(self) -> Array:
+        if isinstance(self.insp_pts, Vec):
+            raise TypeError("This needs a vector on points, not on RKHS elements.")
+        return self.insp_pts
+
+    @property
+    def _sources(self) -> tuple:
+        return (self.insp_pts,)
+
+    @property
+    def _form(self) -> Hashable:
+        if isinstance(self.insp_pts, Vec):
+            return f"a kernel on ({self.insp_pts._form})"
+        return "a kernel on points"
+
+    def _over(self, sources: Sequence, reduce: Sequence[Reduce]) -> "FiniteVec":
+        return FiniteVec(self.k, sources[0], reduce)
+
+    def _between(self, first: Sequence, second: Sequence, diag: bool) -> Array:
+        return self.k(first[0], second[0], diag)
+
+    def _atoms(self, other: Any) -> Atoms:
+        if isinstance(self.insp_pts, Vec):
+            return super()._atoms(other)
+        if other is None:
+            return Atoms(self.k, self.insp_pts, None)
+        return Atoms(self.k, *common_points(self.insp_pts, other.insp_pts))

@@ -20,6 +20,7 @@ def descend(
     value_fn: Callable[[Any], Any],
     x: np.ndarray,
     tol: float,
+    loss_scale: float,
 ) -> Search:
     """Yield points, receive the loss and gradient at each, and return if converged."""
     import optax  # Slow to import, and whoever passes an optimiser has done so.
@@ -34,7 +35,7 @@ def descend(
     value, gradient = yield x
     while True:
         values.append(value)
-        scale = max(abs(value), 1e-3 * abs(values[0]))
+        scale = max(abs(value), 1e-3 * abs(values[0]), loss_scale)
         if len(values) >= _WINDOW and np.ptp(values[-_WINDOW:]) <= tol * scale:
             return True
         proposed, state = update(x, value, gradient, state)

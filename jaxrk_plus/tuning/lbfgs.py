@@ -12,14 +12,18 @@ import numpy as np
 
 Search = Generator[np.ndarray, tuple[float, np.ndarray], bool]
 
-_MEMORY = 30
+MEMORY = 30
 
 
-def lbfgs(x: np.ndarray, tol: float, radius: float) -> Search:
-    """Yield points, receive the loss and gradient at each, and return if converged."""
+def lbfgs(
+    x: np.ndarray, tol: float, loss_scale: float, radius: float, pairs: deque
+) -> Search:
+    """Yield points, receive the loss and gradient at each, and return if converged.
+
+    `pairs` holds the steps and changes of gradient seen so far, and is kept up to date.
+    """
     value, gradient = yield x
-    pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
-    floor, stretch, gain = 1e-3 * abs(value), 1.0, np.inf
+    floor, stretch, gain = max(1e-3 * abs(value), loss_scale), 1.0, np.inf
     while np.any(gradient):
         negligible = tol * max(abs(value), floor)
         step = -stretch * _solve(pairs, gradient)

@@ -1,5 +1,6 @@
 """One tuner for any loss over any pytree."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from jaxrk_plus.tuning.chart import Chart
 from jaxrk_plus.tuning.descent import descend
-from jaxrk_plus.tuning.lbfgs import lbfgs
+from jaxrk_plus.tuning.lbfgs import MEMORY, lbfgs
 
 if TYPE_CHECKING:
     import optax
@@ -28,6 +29,7 @@ class History:
         best: The index of the lowest loss.
         state: The warm-start state from that evaluation.
         converged: Whether tuning met `tol` within `max_iter`.
+        curvature: What L-BFGS has learned of the loss's shape.
     """
 
     losses: list[float] = field(default_factory=list)
@@ -35,6 +37,7 @@ class History:
     best: int = 0
     state: PyTree = None
     converged: bool = False
+    curvature: deque = field(default_factory=lambda: deque(maxlen=MEMORY), repr=False)
 
 
 class Tuned(NamedTuple):
@@ -54,7 +57,9 @@ def tune(
     optimizer: "optax.GradientTransformation | None" = None,
     first_step: float = 1.0,
     tol: float = 1e-6,
+    loss_scale: float = 0.0,
     max_iter: int = 200,
+    resume: History | None = None,
     callback: Callable[[History], None] | None = None,
 ) -> Tuned:
     """Minimise `loss` by its gradient, within the constraints on `params`.
@@ -80,7 +85,11 @@ def tune(
         first_step: The length of L-BFGS's first step, in free coordinates: for a
             positive parameter, in its logarithm.
         tol: Stop when the loss is set to fall by less than this share of itself.
+        loss_scale: A smaller loss counts as this large for `tol`. Give it for a loss
+            that may pass through zero, such as a log density.
         max_iter: The most evaluations.
+        resume: The history of a run over the same parameters and a similar loss, such
+            as that of fewer rows. L-BFGS starts from the curvature found there.
         callback: Called with the history after each evaluation.
 
     Raises:
@@ -98,10 +107,12 @@ def tune(
         return _objective(loss, full, chart, state, args)[0]
 
     x = start[movable]
+    if resume is not None:
+        history.curvature += (p for p in resume.curvature if p[0].shape == x.shape)
     search = (
-        lbfgs(x, tol, first_step)
+        lbfgs(x, tol, loss_scale, first_step, history.curvature)
         if optimizer is None
-        else descend(optimizer, value_fn, x, tol)
+        else descend(optimizer, value_fn, x, tol, loss_scale)
     )
     point = start.copy()
     point[movable] = next(search)

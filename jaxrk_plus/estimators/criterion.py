@@ -1,0 +1,42 @@
+"""What a model tells the search about how to tune it."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+from jaxtyping import Array
+
+from jaxrk_plus.estimators.sample import Sample
+
+
+class Criterion(eqx.Module):
+    """A loss per row, to minimise over the kernel and the model's own settings."""
+
+    @abc.abstractmethod
+    def __call__(
+        self, features: Any, settings: dict[str, Array], sample: Sample, start: Array
+    ) -> tuple[Array, Array]:
+        """Return the loss, and the next warm `start`, shaped like the targets."""
+
+    @abc.abstractmethod
+    def stopping(self, sample: Sample) -> dict[str, Any]:
+        """Return the options of `tune` that say when to stop."""
+
+    def leeway(self, settings: dict[str, Array]) -> Any:
+        """Return the largest k(x, x) times a row's weight that can be solved with."""
+        return 1e6
+
+
+class Expectations(NamedTuple):
+    """What a model expects of its kernel, for first guesses and the hyperprior.
+
+    Attributes:
+        unit: The natural size of the kernel's `signal`.
+        start: The `signal` to start from, in that unit.
+        tie: The deviation among the logarithms of a parameter's copies for each column
+            or class.
+    """
+
+    unit: Any
+    start: Any
+    tie: Any

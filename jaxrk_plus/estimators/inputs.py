@@ -1,0 +1,50 @@
+"""Reading `X`, whether it is a table, a list of bags or an RKHS vector."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils.validation import validate_data
+
+from jaxrk_plus.estimators.layout import (
+    Bags,
+    Flat,
+    Layout,
+    Points,
+    kernel_of,
+    take_apart,
+)
+from jaxrk_plus.kern import Kernel
+from jaxrk_plus.rkhs import Vec
+from jaxrk_plus.rkhs.bags import stack_bags
+
+
+class Inputs(NamedTuple):
+    """`X` taken apart. It has a kernel only if it was a vector."""
+
+    points: Points
+    layout: Layout
+    length: int
+    kernel: Kernel | None = None
+
+
+def read_inputs(estimator: Any, X: Any, *, reset: bool) -> Inputs:
+    """Check `X`, and record its columns on `estimator` or compare them with those."""
+    if isinstance(X, Vec):
+        points, layout = take_apart(X)
+        return Inputs(
+            validate_data(estimator, points, reset=reset), layout, len(X), kernel_of(X)
+        )
+    if not _holds_bags(X):
+        points = validate_data(estimator, X, dtype=np.float64, reset=reset)
+        return Inputs(points, Flat(), len(points))
+    bags = list(X)
+    points, sizes = stack_bags(bags, "X")
+    validate_data(estimator, bags[0], dtype=np.float64, reset=reset)
+    return Inputs(np.asarray(points, float), Bags.of(sizes), len(sizes))
+
+
+def _holds_bags(X: Any) -> bool:
+    """Whether the items of `X` are tables themselves."""
+    if isinstance(X, list | tuple) or getattr(X, "ndim", 2) in (1, 3):
+        return np.ndim(next(iter(X), 0)) == 2
+    return False

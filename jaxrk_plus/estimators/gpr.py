@@ -1,6 +1,7 @@
 """Gaussian process regression as an estimator."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -18,7 +19,8 @@ from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.regressor import KernelRegressor
 from jaxrk_plus.estimators.sample import Sample
-from jaxrk_plus.estimators.search import Stage
+from jaxrk_plus.estimators.search import Search, Stage
+from jaxrk_plus.estimators.threads import one_blas_thread
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.models import gpr
 
@@ -52,7 +54,7 @@ class GPRegressor(KernelRegressor):
         cv: A number of random folds, or any scikit-learn splitter.
         tune_rows: The most rows to tune on; by default 4,096. The final fit uses all.
         dtype: `"float32"`, or by default `"float64"`.
-        tol: Tuning stops when the log density is set to gain less; by default, 0.02.
+        tol: Tuning stops when the log density is set to gain less; by default, 0.1.
         max_iter: The most evaluations in each stage of tuning.
         random_state: The seed of the folds, and of the rows that are tuned on.
         verbose: Whether to show progress; by default, for long fits on a terminal.
@@ -186,9 +188,13 @@ class GPRegressor(KernelRegressor):
         plan = [Stage(rows, rehearsal=rows < sizes[-1]) for rows in sizes]
         return [plan[0]._replace(prepare=refine), *plan[1:]] if refine else plan
 
+    def _tuned(self, candidate: Candidate, search: Search, sample: Sample) -> Candidate:
+        with one_blas_thread() if len(sample) <= 2048 else nullcontext():
+            return super()._tuned(candidate, search, sample)
+
     def _criterion(self, rows: int, dtype: Any) -> Criterion:
         return _Density(
-            self._by, self.hyperprior == "auto", self.tol or 0.02, self.max_iter
+            self._by, self.hyperprior == "auto", self.tol or 0.1, self.max_iter
         )
 
     def _loss_by_chance(self, sample: Sample) -> float:
@@ -228,7 +234,7 @@ class GPRegressor(KernelRegressor):
             "dtype=None, or check the kernel with jaxrk_plus.kern.check_kernel."
         )
 
-    def _outcome(self, model: Any, search: Any) -> tuple[int, str | None]:
+    def _outcome(self, model: Any, search: Search) -> tuple[int, str | None]:
         return max(len(search.history["loss"]), 1), (
             None if search.converged else "Raise max_iter."
         )
@@ -279,7 +285,7 @@ class _Density(Criterion):
     ) -> tuple[Array, Array]:
         assert sample.repeats is not None
         noise, weights, y = settings["noise"], sample.weights, sample.targets
-        options = {"noise": noise, "sample_weight": weights}
+        options = {"noise": noise, "sample_weight": weights, "tol": self.gain}
         uses: Any = weights > 0
         if self.by == "evidence":
             density = gpr.log_evidence(features, y, **options)
@@ -299,8 +305,8 @@ class _Density(Criterion):
         return -density / jnp.sum(uses * observations), start
 
     def stopping(self, sample: Sample) -> dict[str, Any]:
-        tol = max(self.gain / len(sample), 100 * np.finfo(sample.weights.dtype).eps)
-        return {"tol": tol, "loss_scale": 1.0, "max_iter": self.max_iter}
+        atol = max(self.gain / len(sample), 100 * np.finfo(sample.weights.dtype).eps)
+        return {"tol": 0.0, "atol": atol, "max_iter": self.max_iter}
 
     def leeway(self, settings: dict) -> Any:
         return settings["noise"] * (1e10 if jax.enable_x64.value else 1e4)

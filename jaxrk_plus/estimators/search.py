@@ -28,7 +28,7 @@ class Stage(NamedTuple):
         rows: How many rows it uses.
         prepare: Gives its start, from the result of the stage before.
         rehearsal: Whether it only prepares for the next, which has the same parameters.
-            That one resumes from its curvature, and only that one need be precise.
+            It stops early, and keeps to a tight hyperprior.
     """
 
     rows: int
@@ -102,15 +102,13 @@ class Search:
 
     def run(self, candidate: Candidate, plan: list[Stage]) -> Candidate | None:
         """Return the best candidate of the last stage, or `None` if none is solvable."""
-        resume = None
         for number, stage in enumerate(plan):
             start = stage.prepare(candidate)
-            if (best := self._descend(start, stage, resume)) is None:
+            if (best := self._descend(start, stage)) is None:
                 return None
             if number == 0 and start.can_narrow():
                 best = self._looked_closer(start, stage, best)
             candidate, self.loss = best.candidate, best.loss
-            resume = best.history if stage.rehearsal else None
         return candidate
 
     def _looked_closer(self, start: Candidate, stage: Stage, best: _Found) -> _Found:
@@ -118,25 +116,25 @@ class Search:
         if best.loss > self.loss_by_chance:
             clearly_better = min(self.loss_by_chance, best.loss - 0.05 * abs(best.loss))
             for factor in (0.25, 0.06):
-                closer = self._descend(start.narrowed(factor), stage, None)
+                closer = self._descend(start.narrowed(factor), stage)
                 if closer is not None and closer.loss < clearly_better:
                     return closer
         return best
 
     def _descend(
-        self, start: Candidate, stage: Stage, resume: History | None
+        self, start: Candidate, stage: Stage
     ) -> _Found | None:
         found = None
         for dtype in self.precisions(start.on(self.columns), stage.rows):
             with contextlib.suppress(FloatingPointError):
-                found = self._tune(start, stage, resume, dtype)
+                found = self._tune(start, stage, dtype)
                 start = found.candidate
                 if np.isnan(found.history.losses).sum() <= 2:
                     break
         return found
 
     def _tune(
-        self, start: Candidate, stage: Stage, resume: History | None, dtype: Any
+        self, start: Candidate, stage: Stage, dtype: Any
     ) -> _Found:
         sample, criterion = self.sample.subset(stage.rows), self.criterion(
             stage.rows, dtype
@@ -145,12 +143,15 @@ class Search:
         effective_rows = np.array(weights.sum() ** 2 / (weights**2).sum())
         sample = sample.padded(dtype)
         options = criterion.stopping(sample)
+        hyperprior, expectations = self.hyperprior, self.expectations
         if stage.rehearsal:
-            options["tol"] *= 10
+            # Few rows would push a parameter onto a plateau that more cannot leave.
+            hyperprior, expectations = "auto", expectations._replace(tie=0.5)
+            options["atol"] *= 10
         prior = _Prior(
-            self.hyperprior,
+            hyperprior,
             start,
-            jax.tree.map(np.array, self.expectations),
+            jax.tree.map(np.array, expectations),
             self.raw_columns,
             effective_rows,
         )
@@ -166,8 +167,7 @@ class Search:
                 args=(criterion, prior, sample, self.columns),
                 state=(np.zeros_like(sample.targets), np.zeros((), dtype)),
                 frozen=Candidate.frozen,
-                first_step=0.4 if self.history["loss"] and not resume else 1.0,
-                resume=resume,
+                first_step=0.4 if self.history["loss"] else 1.0,
                 callback=report,
                 **options,
             )

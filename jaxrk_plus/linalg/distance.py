@@ -14,8 +14,9 @@ from jaxtyping import Array, Float
 
 from jaxrk_plus.linalg.precision import fence, matmul
 
-# The squared radius, in length scales, within which expanding loses about 8 bits.
-_REACH = 256.0
+# The squared radius, in length scales, within which expanding loses at most about 8 of
+# float32's 24 bits, or 16 of float64's 53.
+_REACH = {32: 2.0**8, 64: 2.0**16}
 # Every kernel has vanished by here, and polynomials in it cannot overflow.
 _FAR = 1e15
 
@@ -41,12 +42,12 @@ def squared_distances(
     u, v = (x - centre) / scale, (y - centre) / scale
     uu, vv = fence(jnp.sum(u * u, 1)), fence(jnp.sum(v * v, 1))
     reach = lax.stop_gradient(jnp.maximum(uu.max(), vv.max()))
-    eps = jnp.finfo(u.dtype).eps
+    eps, near = jnp.finfo(u.dtype).eps, reach <= _REACH[jnp.finfo(u.dtype).bits]
     # Multiples of `grid` have exact products, and sums of products, within `reach`.
     # Rounding to no mantissa gives a power of two, which XLA's exp2 does not.
     grid = lax.reduce_precision(3 * jnp.sqrt(eps * (reach + eps)), 8, 0)
     squared = lax.cond(
-        reach <= _REACH,
+        near,
         # Recomputing spares each route a slot for the other's intermediate values.
         jax.checkpoint(
             lambda: _split(u, v, grid) if cusp else _expanded(u, v, uu, vv),
@@ -55,7 +56,7 @@ def squared_distances(
         jax.checkpoint(lambda: _subtracted(x, y, scale), prevent_cse=False),
     )
     terms = grid * jnp.sqrt(x.shape[1] * reach) if cusp else 4 * uu[:, None]
-    return _snap(squared, jnp.where(reach <= _REACH, 2 * eps * terms, 0))
+    return _snap(squared, jnp.where(near, 2 * eps * terms, 0))
 
 
 def squared_distances_from_products(dots: Array, xx: Array, yy: Array) -> Array:

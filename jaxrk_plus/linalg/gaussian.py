@@ -6,7 +6,8 @@ is NaN if the covariance is not positive definite.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxrk_plus.linalg.factor import factorise
 from jaxrk_plus.linalg.precision import fence, matmul
@@ -14,20 +15,36 @@ from jaxrk_plus.linalg.precision import fence, matmul
 
 @jax.custom_jvp
 def log_normal(
-    covariance: Float[Array, "n n"], y: Float[Array, "n c"]
+    covariance: Float[Array, "n n"],
+    y: Float[Array, "n c"],
+    rough: Bool[Array, ""] | None = None,
 ) -> Float[Array, ""]:
-    """Sum the log densities of the columns of `y`, less their terms in log 2π."""
+    """Sum the log densities of the columns of `y`, less their terms in log 2π.
+
+    Where `rough` is true, a derivative does its cubic work in float32, in half the time.
+    """
     system = factorise(covariance)
     return -(jnp.sum(system.whiten(y) ** 2) + y.shape[1] * system.log_det()) / 2
 
 
 @log_normal.defjvp
 def _log_normal_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (covariance, y), (d_covariance, d_y) = primals, tangents
-    system = factorise(covariance)
-    coef = system.solve(y)
-    slope = (matmul(coef, coef.T) - y.shape[1] * system.inverse()) / 2
-    value = -(jnp.sum(coef * y) + y.shape[1] * system.log_det()) / 2
+    (covariance, y, rough), (d_covariance, d_y, _) = primals, tangents
+
+    def terms(dtype: jnp.dtype) -> tuple[Array, Array, Array]:
+        system = factorise(covariance.astype(dtype))
+        coef = system.solve(y.astype(dtype)).astype(y.dtype)
+        log_det = 2 * jnp.log(jnp.diagonal(system.factor).astype(y.dtype)).sum()
+        return coef, log_det, system.inverse().astype(y.dtype)
+
+    if rough is None:
+        coef, log_det, inverse = terms(y.dtype)
+    else:
+        coef, log_det, inverse = lax.cond(rough, lambda: terms(jnp.float32), lambda: terms(y.dtype))
+    slope = (matmul(coef, coef.T) - y.shape[1] * inverse) / 2
+    # In this form an error in `coef` counts only to second order.
+    fit = jnp.sum(coef * (y if rough is None else 2 * y - matmul(covariance, coef)))
+    value = -(fit + y.shape[1] * log_det) / 2
     return value, jnp.sum(slope * d_covariance) - jnp.sum(coef * d_y)
 
 

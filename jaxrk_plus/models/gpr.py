@@ -161,8 +161,9 @@ def fit(
         noise: The variance of the noise. It is not scaled by n.
         sample_weight: A weight of k equals k copies of the row; 0 leaves it out.
         normalize_y: Whether to standardise each column of `y` first.
-        tol: Unused by a direct solve, but taken so that models are interchangeable.
-        max_iter: Likewise.
+        tol: The error, in nats, that `log_evidence` and `cv_loss` may make to halve the
+            time of a gradient in float64. The fit itself is exact.
+        max_iter: Unused by a direct solve; taken so that models are interchangeable.
     """
     problem = _problem(features, y, noise, sample_weight, normalize_y)
     return _fit(problem, np.ndim(y) == 1)
@@ -218,6 +219,7 @@ class _Problem(NamedTuple):
     noise: Array
     weights: Array
     normalize_y: bool
+    tol: Array | None
 
     def units(self, weights: Array) -> tuple[Array, Array]:
         if self.normalize_y:
@@ -235,7 +237,14 @@ class _Problem(NamedTuple):
         return jnp.where(weights.min() >= 0, -self.y.shape[1] * terms / 2, jnp.nan)
 
     def evidence(self, gram: Array, weights: Array, units: tuple) -> Array:
-        return log_normal(*self.system(gram, weights, units)) + self.constant(weights)
+        covariance, y = self.system(gram, weights, units)
+        rough = None
+        if self.tol is not None and len(y) > 512 and y.dtype == np.float64:
+            # Rounding the diagonal acts as a change in the noise, for every row.
+            size = jnp.diagonal(covariance).mean()
+            error = np.finfo(np.float32).eps * y.size * size
+            rough = (error < self.tol * self.noise) & (jnp.abs(jnp.log10(size)) < 8)
+        return log_normal(covariance, y, rough) + self.constant(weights)
 
 
 def _problem(
@@ -244,6 +253,8 @@ def _problem(
     noise: ArrayLike,
     sample_weight: ArrayLike | None = None,
     normalize_y: bool = False,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
 ) -> _Problem:
     n, dtype = len(checked_vector(features, "features")), features.dtype
     require_room(n, dtype)
@@ -253,6 +264,7 @@ def _problem(
         as_setting(noise, "noise", dtype),
         as_weights(sample_weight, n, "sample_weight").astype(dtype),
         bool(normalize_y),
+        None if tol is None else as_setting(tol, "tol", dtype),
     )
 
 

@@ -20,7 +20,7 @@ def descend(
     value_fn: Callable[[Any], Any],
     x: np.ndarray,
     tol: float,
-    loss_scale: float,
+    atol: float,
 ) -> Search:
     """Yield points, receive the loss and gradient at each, and return if converged."""
     import optax  # Slow to import, and whoever passes an optimiser has done so.
@@ -35,8 +35,8 @@ def descend(
     value, gradient = yield x
     while True:
         values.append(value)
-        scale = max(abs(value), 1e-3 * abs(values[0]), loss_scale)
-        if len(values) >= _WINDOW and np.ptp(values[-_WINDOW:]) <= tol * scale:
+        scale = max(abs(value), 1e-3 * abs(values[0]))
+        if len(values) >= _WINDOW and np.ptp(values[-_WINDOW:]) <= tol * scale + atol:
             return True
         proposed, state = update(x, value, gradient, state)
         step = np.asarray(proposed, float)

@@ -12,23 +12,20 @@ import numpy as np
 
 Search = Generator[np.ndarray, tuple[float, np.ndarray], bool]
 
-MEMORY = 30
+_MEMORY = 30
 
 
-def lbfgs(
-    x: np.ndarray, tol: float, loss_scale: float, radius: float, pairs: deque
-) -> Search:
-    """Yield points, receive the loss and gradient at each, and return if converged.
-
-    `pairs` holds the steps and changes of gradient seen so far, and is kept up to date.
-    """
+def lbfgs(x: np.ndarray, tol: float, atol: float, radius: float) -> Search:
+    """Yield points, receive the loss and gradient at each, and return if converged."""
     value, gradient = yield x
-    floor, stretch, gain = max(1e-3 * abs(value), loss_scale), 1.0, np.inf
+    pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
+    floor, stretch, gain = 1e-3 * abs(value), 1.0, np.inf
     while np.any(gradient):
-        negligible = tol * max(abs(value), floor)
+        size = max(abs(value), floor)
+        negligible = tol * size + atol
         step = -stretch * _solve(pairs, gradient)
         # The slope is tested too, as one stiff direction makes every step look small.
-        flat = np.abs(gradient).max() * np.sqrt(tol) <= 3 * negligible
+        flat = np.abs(gradient).max() <= 3 * np.sqrt(tol) * size + 10 * atol
         if flat and -gradient @ step <= 2 * negligible and gain <= 10 * negligible:
             break
         length = np.abs(step).max() if pairs else np.linalg.norm(step)

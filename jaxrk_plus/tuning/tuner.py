@@ -1,6 +1,5 @@
 """One tuner for any loss over any pytree."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from jaxrk_plus.tuning.chart import Chart
 from jaxrk_plus.tuning.descent import descend
-from jaxrk_plus.tuning.lbfgs import MEMORY, lbfgs
+from jaxrk_plus.tuning.lbfgs import lbfgs
 
 if TYPE_CHECKING:
     import optax
@@ -29,7 +28,6 @@ class History:
         best: The index of the lowest loss.
         state: The warm-start state from that evaluation.
         converged: Whether tuning met `tol` within `max_iter`.
-        curvature: What L-BFGS has learned of the loss's shape.
     """
 
     losses: list[float] = field(default_factory=list)
@@ -37,7 +35,6 @@ class History:
     best: int = 0
     state: PyTree = None
     converged: bool = False
-    curvature: deque = field(default_factory=lambda: deque(maxlen=MEMORY), repr=False)
 
 
 class Tuned(NamedTuple):
@@ -57,9 +54,8 @@ def tune(
     optimizer: "optax.GradientTransformation | None" = None,
     first_step: float = 1.0,
     tol: float = 1e-6,
-    loss_scale: float = 0.0,
+    atol: float = 0.0,
     max_iter: int = 200,
-    resume: History | None = None,
     callback: Callable[[History], None] | None = None,
 ) -> Tuned:
     """Minimise `loss` by its gradient, within the constraints on `params`.
@@ -85,11 +81,8 @@ def tune(
         first_step: The length of L-BFGS's first step, in free coordinates: for a
             positive parameter, in its logarithm.
         tol: Stop when the loss is set to fall by less than this share of itself.
-        loss_scale: A smaller loss counts as this large for `tol`. Give it for a loss
-            that may pass through zero, such as a log density.
+        atol: Or by less than this, for a loss with no natural zero, like a log density.
         max_iter: The most evaluations.
-        resume: The history of a run over the same parameters and a similar loss, such
-            as that of fewer rows. L-BFGS starts from the curvature found there.
         callback: Called with the history after each evaluation.
 
     Raises:
@@ -107,12 +100,10 @@ def tune(
         return _objective(loss, full, chart, state, args)[0]
 
     x = start[movable]
-    if resume is not None:
-        history.curvature += (p for p in resume.curvature if p[0].shape == x.shape)
     search = (
-        lbfgs(x, tol, loss_scale, first_step, history.curvature)
+        lbfgs(x, tol, atol, first_step)
         if optimizer is None
-        else descend(optimizer, value_fn, x, tol, loss_scale)
+        else descend(optimizer, value_fn, x, tol, atol)
     )
     point = start.copy()
     point[movable] = next(search)

@@ -33,6 +33,15 @@ PAGE = HERE.parent / "docs" / "performance.md"
 
 def load(folder, name):
     parts = np.load(Path(folder) / f"{name}.npz")
+    if "bag_train" in parts:  # All bags in one array of arrays, and their labels.
+        halves = [
+            [parts[f"{key}_{h}"] for key in ("X", "bag", "y")]
+            for h in ("train", "test")
+        ]
+        bags = [
+            x[bag == i].astype(float) for x, bag, y in halves for i in range(len(y))
+        ]
+        return np.array(bags, object), np.concatenate([y for *_, y in halves])
     x, x_test = parts["X_train"].astype(float), parts["X_test"].astype(float)
     return x, parts["y_train"], x_test, parts["y_test"]
 

@@ -60,3 +60,12 @@ def assert_gradient(function, point, rtol=1e-5, step=1e-5):
             rtol,
             1e-9,
         )
+
+
+def assert_transforms(function, point):
+    """Check that `jit` and `vmap` give what plain calls give."""
+    other = jax.tree.map(lambda leaf: 0.9 * np.asarray(leaf), point)
+    stacked = jax.tree.map(lambda a, b: np.stack([a, b]), point, other)
+    np.testing.assert_allclose(
+        jax.jit(jax.vmap(function))(stacked), [function(point), function(other)], 1e-8
+    )

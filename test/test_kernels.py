@@ -1,14 +1,18 @@
 import pickle
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.spatial.distance import cdist
+from scipy.special import gamma
 from sklearn.gaussian_process import kernels as sk
 
-from jaxrk_plus import kern
+from jaxrk_plus import kern, tune
 from jaxrk_plus.constraints import Positive
 from jaxrk_plus.rkhs import FiniteVec
 
@@ -22,6 +26,15 @@ def cauchy(x, y, width):
 def periodic(x, y):
     sines = np.sin(np.pi * (x[:, None] - y) / SCALES)
     return np.exp(-2 * np.sum(sines**2, 2) / 0.8**2)
+
+
+def sines(x):
+    return jnp.sin(x)
+
+
+def generalised(x, y):
+    height = 1.4 * gamma(1.5) / (2 * np.pi**1.5 * gamma(3 / 1.4) * SCALES.prod())
+    return height * np.exp(-cdist(x / SCALES, y / SCALES) ** 1.4)
 
 
 CASES = {
@@ -40,6 +53,23 @@ CASES = {
     "function": (
         kern.FunctionKernel(cauchy, width=Positive(2.0)),
         sk.RationalQuadratic(2**0.5, 1.0),
+    ),
+    "generalised gaussian": (kern.GenGaussKernel(SCALES, 1.4), generalised),
+    "feature map": (
+        kern.FeatureMapKernel(sines, kern.PolynomialKernel(2, 1.0)),
+        lambda x, y: (np.sin(x) @ np.sin(y).T + 1) ** 2,
+    ),
+    "columns": (
+        2
+        * kern.ColumnKernel(kern.GaussianKernel(SCALES[:2]), range(2))
+        * kern.ColumnKernel(kern.LinearKernel(), -1),
+        lambda x, y: 2
+        * sk.RBF(SCALES[:2])(x[:, :2], y[:, :2])
+        * np.outer(x[:, 2], y[:, 2]),
+    ),
+    "nested": (
+        kern.NestedKernel(kern.GaussianKernel(1.0), kern.LaplaceKernel(2.0)),
+        lambda x, y: np.exp(-np.sqrt(2 - 2 * sk.RBF(1.0)(x, y)) / 2),
     ),
     "algebra": (
         np.float64(3) * kern.GaussianKernel(2) * kern.LinearKernel()
@@ -107,6 +137,69 @@ def test_derivatives_at_coincident_points(kernel, curvature, diag):
     assert_allclose(jax.grad(jax.grad(value))(0.0), curvature, rtol=1e-6)
 
 
+def test_a_density_kernel_is_the_density_of_its_own_samples(x64):
+    line = np.linspace(-4, 4, 9)[:, None]
+    for kernel, law in [
+        (kern.GenGaussKernel(1.5, 0.7), stats.gennorm(0.7, scale=1.5)),
+        (kern.GenGaussKernel.gaussian(0.4), stats.norm(scale=0.4)),
+        (kern.GenGaussKernel.laplace(2.0), stats.laplace(scale=2.0)),
+    ]:
+        assert_allclose(kernel([[0]], line)[0], law.pdf(line[:, 0]))
+        assert_allclose(kernel.std(), law.std())
+        assert (
+            stats.kstest(kernel.sample(jax.random.key(0), 4000)[:, 0], law.cdf)[1]
+            > 0.01
+        )
+
+    kernel = kern.GenGaussKernel([0.5, 1.0], 1.5)
+    grid = np.mgrid[-8:8:401j, -8:8:401j].reshape(2, -1).T
+    mass = np.asarray(kernel([[0, 0]], grid)[0]) * 0.04**2
+    assert_allclose(mass.sum(), 1, rtol=1e-4)
+    assert_allclose(kernel.var(), mass @ grid**2, rtol=1e-4)
+    assert_allclose(kernel.sample(jax.random.key(0), 40_000).var(0), kernel.var(), 0.03)
+
+
+def test_a_table_is_looked_up_and_stays_semidefinite_when_tuned(x64, rng):
+    factor = rng.normal(size=(4, 2))
+    table, (x, y) = factor @ factor.T, rng.integers(0, 4, (2, 12, 2))
+    kernel = kern.TableKernel(table, "acgt")
+    wanted = [[table[a[0], b[0]] * table[a[1], b[1]] for b in y] for a in x]
+    assert_allclose(kernel(x, y), wanted)
+    assert kernel.encode(["ga", "tc"]).tolist() == [[2, 0], [3, 1]]
+    kern.check_kernel(kernel, np.unique(x, axis=0))
+    assert np.isnan(jax.jit(lambda x: kernel(x))(np.array([[-1.0], [4], [0.5]]))).all()
+
+    target = np.array([[1.0, 2], [2, 1]])  # The nearest semidefinite matrix is all 1.5.
+    best, _ = tune(
+        lambda k: jnp.sum((k([[0], [1]]) - target) ** 2), kern.TableKernel(np.eye(2))
+    )
+    assert_allclose(best.table, 1.5, atol=0.01)
+
+
+def test_a_spike_kernel_is_a_threshold_on_distance(rng):
+    x = rng.integers(0, 6, (30, 2))
+    wanted = np.where(cdist(x, x) <= 3, 2, -1)
+    assert_allclose(kern.SpikeKernel(3, 2, -1)(x), wanted)
+
+
+def test_a_network_is_a_feature_map_with_parameters(x64):
+    network = eqx.nn.MLP(3, 2, 4, 1, jnp.tanh, key=jax.random.key(0))
+    kernel = kern.FeatureMapKernel(network, kern.GaussianKernel(0.5))
+    features = jax.vmap(network)(np.eye(3))
+    assert_allclose(kernel(np.eye(3)), sk.RBF(0.5)(features))
+    assert len(jax.tree.leaves(kernel)) == 5
+    kern.check_kernel(kernel)
+
+
+def test_precision_is_judged_column_by_column():
+    x = np.array([[1e7 + 0.3, 0.0], [2e7, 0.01]])
+    wide, narrow = kern.GaussianKernel(1e7), kern.GaussianKernel(0.01)
+    kernel = kern.ColumnKernel(wide, 0) * kern.ColumnKernel(narrow, 1)
+    assert_allclose(kernel(x)[0, 1], np.exp(-1), rtol=1e-5)
+    with pytest.raises(ValueError, match="precision"):
+        kern.ColumnKernel(narrow, 0)(x)
+
+
 def test_lists_frames_and_small_integers_equal_a_clean_array(rng):
     x = rng.integers(0, 256, (5, 2))
     kernel = kern.GaussianKernel(100) + 1e-4 * kern.LinearKernel()
@@ -130,6 +223,14 @@ def test_lists_frames_and_small_integers_equal_a_clean_array(rng):
         (lambda: kern.GaussianKernel()(np.ones(2)), r"reshape\(-1, 1\)"),
         (lambda: kern.GaussianKernel()([[np.inf]]), "x contains NaN or infinity"),
         (lambda: kern.LinearKernel()(np.eye(2), [[1, 2]], diag=True), "2 and 1"),
+        (lambda: kern.GenGaussKernel(1.0, 2.5), r"shape must be .*\(0, 2]"),
+        (lambda: kern.GenGaussKernel(None, 2), "length_scale must be given"),
+        (lambda: kern.ColumnKernel(kern.LinearKernel(), 7)(np.eye(2)), "column 7.* 2"),
+        (lambda: kern.ColumnKernel(kern.LinearKernel(), [True]), "column numbers"),
+        (lambda: kern.TableKernel([[1, 2], [2, 1]]), "positive-semidefinite"),
+        (lambda: kern.TableKernel(np.eye(2))([[2]]), "0 to 1, not 2"),
+        (lambda: kern.TableKernel(np.eye(2), "ab").encode(["ax"]), "'x' is not one"),
+        (lambda: kern.TableKernel(np.eye(2), "aa"), "2 distinct"),
         (lambda: kern.FunctionKernel(jnp.multiply)(np.eye(2)), "one number"),
     ],
 )

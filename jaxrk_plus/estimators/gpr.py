@@ -140,7 +140,7 @@ class GPRegressor(KernelRegressor):
         *,
         with_noise: bool = False,
     ) -> np.ndarray:
-        """Draw functions from the posterior, shaped (m, n_samples) or (m, outputs, …)."""
+        """Draw functions from the posterior, along a last axis of `n_samples`."""
         seed = np.array(check_random_state(random_state).randint(2**31))
         query = _Draws(seed, as_count(n_samples, "n_samples"), bool(with_noise))
         draws = self._scores(X, query, jointly=True) * self._y_scale + self._y_shift
@@ -230,8 +230,8 @@ class GPRegressor(KernelRegressor):
 
     def _failure(self) -> str:
         return (
-            "The kernel matrix plus the noise is not positive definite. Raise noise, use "
-            "dtype=None, or check the kernel with jaxrk_plus.kern.check_kernel."
+            "The kernel matrix plus the noise is not positive definite. Raise noise, "
+            "use dtype=None, or check the kernel with jaxrk_plus.kern.check_kernel."
         )
 
     def _outcome(self, model: Any, search: Search) -> tuple[int, str | None]:

@@ -55,7 +55,7 @@ def default_penalty(
 
 
 def precision_barrier(kernel: Any, sample: Sample, leeway: Any) -> Float[Array, ""]:
-    """Zero, until the kernel is larger than `leeway`, and a fit could not be trusted."""
+    """Zero, until the kernel is larger than the `leeway` that a fit can bear."""
     variances = [v.diag_inner() for v in as_vectors(sample.features(kernel))]
     size = jnp.mean(sample.weights * jnp.stack(variances))
     return jnp.log(jnp.maximum(size / jnp.where(leeway > 0, leeway, jnp.inf), 1)) ** 2

@@ -72,7 +72,7 @@ class Layout(eqx.Module):
 
 
 class Flat(Layout):
-    """A kernel at the points, of which only the first `rows` count, if that is given."""
+    """A kernel at the points, or at the first `rows` of them if a table is shared."""
 
     rows: int | None = eqx.field(static=True, default=None)
 
@@ -106,8 +106,9 @@ class Bags(Flat):
         return np.bincount(self.reduce[0].element)  # type: ignore[attr-defined]
 
     def take(self, points: Points, index: np.ndarray) -> tuple[Points, Layout]:
-        bags = np.split(points, np.cumsum(self.sizes)[:-1])
-        return np.vstack([bags[i] for i in index]), Bags.of(self.sizes[index])
+        sizes = self.sizes[index]
+        shifts = np.cumsum(self.sizes)[index] - np.cumsum(sizes)
+        return points[np.arange(sizes.sum()) + np.repeat(shifts, sizes)], Bags.of(sizes)
 
     def padded(self, points: Points, count: int, size: int) -> tuple[Points, Layout]:
         if size == count:
@@ -215,7 +216,7 @@ def take_apart(vector: Any, shared: bool = False) -> tuple[Points, Layout]:
 
 
 def _unscaled(kernel: Any) -> tuple[Any, Any]:
-    """Return `kernel` without its amplitude, and a function that gives one that back."""
+    """Return `kernel` without its amplitude, and a function that puts it on another."""
     if isinstance(kernel, ScaledKernel):
         return kernel.kernel, lambda other: ScaledKernel(other, kernel.amplitude)
     return kernel, lambda other: other

@@ -39,7 +39,7 @@ class Predictor(eqx.Module):
         *,
         jointly: bool = False,
     ) -> Float[np.ndarray, "m ..."]:
-        """Answer `query` in batches or, if the rows interact, for all of them at once."""
+        """Answer `query` in batches or, if the rows interact, for all at once."""
         dtype, (points, layout, count, _) = self.expansion.coef.dtype, inputs
         limit = np.finfo(dtype).max
         with np.errstate(over="ignore"):

@@ -31,7 +31,7 @@ class Repeats(NamedTuple):
 
 
 class Sample(eqx.Module):
-    """Inputs with their targets, weights and folds. Only real targets have `repeats`."""
+    """Inputs with their targets, weights and folds. Real targets have `repeats`."""
 
     points: Float[np.ndarray, "points d"]
     layout: Layout

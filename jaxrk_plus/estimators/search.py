@@ -101,7 +101,7 @@ class Search:
     converged: bool = True
 
     def run(self, candidate: Candidate, plan: list[Stage]) -> Candidate | None:
-        """Return the best candidate of the last stage, or `None` if none is solvable."""
+        """Return the last stage's best candidate, or `None` if none is solvable."""
         for number, stage in enumerate(plan):
             start = stage.prepare(candidate)
             if (best := self._descend(start, stage)) is None:
@@ -121,9 +121,7 @@ class Search:
                     return closer
         return best
 
-    def _descend(
-        self, start: Candidate, stage: Stage
-    ) -> _Found | None:
+    def _descend(self, start: Candidate, stage: Stage) -> _Found | None:
         found = None
         for dtype in self.precisions(start.on(self.columns), stage.rows):
             with contextlib.suppress(FloatingPointError):
@@ -133,9 +131,7 @@ class Search:
                     break
         return found
 
-    def _tune(
-        self, start: Candidate, stage: Stage, dtype: Any
-    ) -> _Found:
+    def _tune(self, start: Candidate, stage: Stage, dtype: Any) -> _Found:
         sample, criterion = self.sample.subset(stage.rows), self.criterion(
             stage.rows, dtype
         )

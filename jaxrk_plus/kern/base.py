@@ -56,8 +56,8 @@ class Kernel(eqx.Module):
             yy: Those of the second.
         """
         raise TypeError(
-            f"{type(self).__name__} needs the columns of points, so it cannot take RKHS "
-            "elements. Use a kernel of distances or inner products alone."
+            f"{type(self).__name__} needs the columns of points, so it cannot take "
+            "RKHS elements. Use a kernel of distances or inner products alone."
         )
 
     def check_points(self, points: np.ndarray) -> None:
@@ -219,7 +219,7 @@ def read_points(kernel: Kernel, value: Any, name: str) -> Float[Array, "n d"]:
 
 
 def check_domain(kernel: Kernel, points: np.ndarray) -> None:
-    """Raise `ValueError` if some part of `kernel` cannot take its columns of `points`."""
+    """Raise `ValueError` if a part of `kernel` cannot take its columns."""
     for part, columns in part_columns(kernel, points.shape[1]):
         part.check_points(_columns_of(points, columns))
 

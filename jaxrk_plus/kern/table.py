@@ -77,7 +77,7 @@ class TableKernel(Kernel):
         size = np.shape(self.table)[0]
         if len(wrong := points[self._numbers(points, np) == size]):
             raise ValueError(
-                f"TableKernel takes the whole numbers 0 to {size - 1}, not {wrong[0]:g}."
+                f"TableKernel takes the integers 0 to {size - 1}, not {wrong[0]:g}."
             )
 
     def _numbers(self, points: Any, xp: Any) -> Any:

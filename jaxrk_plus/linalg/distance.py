@@ -61,6 +61,8 @@ def squared_distances(
 
 def squared_distances_from_products(dots: Array, xx: Array, yy: Array) -> Array:
     """Return xx + yy - 2·dots, with what is only rounding error set to zero."""
+    if dots is xx is yy:  # Then the norms need not even be computed.
+        return jnp.zeros_like(dots)
     return _snap(xx + yy - 2 * dots, 8 * jnp.finfo(dots.dtype).eps * (xx + yy))
 
 

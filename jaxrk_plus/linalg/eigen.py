@@ -74,13 +74,15 @@ def _leading_eigh_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 def _lanczos(gram: Gram, count: int) -> tuple[Array, Array]:
     n, width, dtype = len(gram), count + _SPARE, gram.dtype
     tol = 1e-5 if dtype == np.float32 else 1e-11
+    noise = jax.random.normal(jax.random.key(0), (n, width), dtype)
 
     def extend(j: Array, state: tuple) -> tuple:
         basis, images, block = state
         put = partial(lax.dynamic_update_slice_in_dim, start_index=j * width, axis=1)
-        # Householder's QR stays orthonormal even where the blocks have run out of rank.
-        fresh = jnp.linalg.qr(put(basis, block))[0]
-        block = lax.dynamic_slice_in_dim(fresh, j * width, width, 1)
+        # A trace of noise gives a block that has run out of rank somewhere new to go.
+        block += jnp.finfo(dtype).eps * jnp.abs(block).max() * jnp.roll(noise, j + 1, 0)
+        for _ in range(2):
+            block = jnp.linalg.qr(block - matmul(basis, matmul(block.T, basis).T))[0]
         image = gram.apply(block)
         return put(basis, block), put(images, image), image
 
@@ -92,11 +94,10 @@ def _lanczos(gram: Gram, count: int) -> tuple[Array, Array]:
         errors = jnp.linalg.norm(matmul(images, mix) - values * vectors, axis=0)
         return values, vectors, errors[:count].max() - tol * values[0], state[3] + 1
 
-    block = jax.random.normal(jax.random.key(0), (n, width), dtype)
     values, vectors, excess, _ = lax.while_loop(
         lambda state: (state[2] > 0) & (state[3] < _MOST_RESTARTS),
         restart,
-        (jnp.zeros(width, dtype), block, jnp.ones((), dtype), 0),
+        (jnp.zeros(width, dtype), noise, jnp.ones((), dtype), 0),
     )
     failure = jnp.where(excess <= 0, 0, jnp.nan)
     return values[:count] + failure, vectors[:, :count] + failure

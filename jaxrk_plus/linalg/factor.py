@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrk_plus._arrays import is_traced
 from jaxrk_plus.linalg.gram import Gram, LowRankGram
@@ -19,8 +19,14 @@ class Cholesky(eqx.Module):
     Where `ok` is false, `factor` and everything computed from it is NaN.
     """
 
-    factor: Float[Array, "*batch n n"]
+    # LAPACK stores columns, so it can use the transpose of a JAX array in place.
+    upper: Float[Array, "*batch n n"]
     ok: Bool[Array, " *batch"]
+
+    @property
+    def factor(self) -> Float[Array, "*batch n n"]:
+        """$L$."""
+        return self.upper.swapaxes(-1, -2)
 
     def solve(self, b: Float[Array, "*batch n k"]) -> Float[Array, "*batch n k"]:
         """Return $A^{-1}b$."""
@@ -60,11 +66,12 @@ def cholesky(matrix: Float[Array, "*batch n n"]) -> Cholesky:
 @jax.jit
 def factorise(matrix: Float[Array, "*batch n n"]) -> Cholesky:
     """Like `cholesky` on a matrix known to be symmetric, but it never raises."""
-    # LAPACK stores columns, so the transpose is the one that it can read in place.
     factor = lax.linalg.cholesky(matrix.swapaxes(-1, -2), symmetrize_input=False)
     noise = jnp.finfo(matrix.dtype).eps * jnp.linalg.diagonal(matrix)
     ok = jnp.all(jnp.linalg.diagonal(factor) ** 2 > 2 * noise, -1)
-    return Cholesky(jnp.where(ok[..., None, None], factor, jnp.nan), ok)
+    return Cholesky(
+        jnp.where(ok[..., None, None], factor.swapaxes(-1, -2), jnp.nan), ok
+    )
 
 
 def rough_whitener(matrix: Float[Array, "*batch r r"]) -> Float[Array, "*batch r r"]:
@@ -114,26 +121,36 @@ def pivoted_cholesky(
 
 
 @eqx.filter_jit
-def greedy_basis(gram: Gram, rank: int) -> tuple[Int[Array, " r"], Float[Array, "r r"]]:
+def greedy_basis(
+    gram: Gram, rank: int, key: PRNGKeyArray | None = None
+) -> tuple[Int[Array, " r"], Float[Array, "r r"]]:
     """Return the pivots of `pivoted_cholesky`, and an orthonormal basis of their span.
 
     Row i holds basis element i's weights on the pivots up to i. Rows beyond the rank
-    of `gram` are zero.
+    of `gram` are zero. With a `key`, each pivot is drawn in proportion to what is left
+    of its diagonal. That follows the bulk of the data, and not its outliers (Chen,
+    Epperly, Tropp and Webber, 2022).
     """
-    pivots, live = _pivots(lax.stop_gradient(gram), rank)
+    pivots, live = _pivots(lax.stop_gradient(gram), rank, key)
     corner = jnp.where(
         live[:, None] & live, gram.columns(pivots)[pivots], jnp.diag(~live)
     )
     return pivots, cholesky(corner).whiten(jnp.diag(live).astype(corner.dtype))
 
 
-def _pivots(gram: Gram, rank: int) -> tuple[Int[Array, " r"], Bool[Array, " r"]]:
+def _pivots(
+    gram: Gram, rank: int, key: PRNGKeyArray | None
+) -> tuple[Int[Array, " r"], Bool[Array, " r"]]:
     diagonal = gram.diag()
     noise = (16 + rank) * jnp.finfo(diagonal.dtype).eps * diagonal.max()
+    draws = None if key is None else jax.random.uniform(key, (rank,), diagonal.dtype)
 
     def pick(state: tuple[Array, Array], j: Array) -> tuple[tuple, tuple]:
         rows, left = state
         pivot = jnp.argmax(left)
+        if draws is not None:
+            reach = jnp.cumsum(jnp.where(left > noise, left, 0))
+            pivot = jnp.argmax(reach > draws[j] * reach[-1])
         live = left[pivot] > noise
         row = gram.columns(pivot[None])[:, 0] - matmul(rows[:, pivot], rows)
         row = jnp.where(live, row * lax.rsqrt(left[pivot]), 0)

@@ -21,7 +21,7 @@ def log_normal(
 ) -> Float[Array, ""]:
     """Sum the log densities of the columns of `y`, less their terms in log 2π.
 
-    Where `rough` is true, a derivative does its cubic work in float32, in half the time.
+    Where `rough` is true, a derivative does its cubic work in float32.
     """
     system = factorise(covariance)
     return -(jnp.sum(system.whiten(y) ** 2) + y.shape[1] * system.log_det()) / 2
@@ -40,7 +40,9 @@ def _log_normal_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     if rough is None:
         coef, log_det, inverse = terms(y.dtype)
     else:
-        coef, log_det, inverse = lax.cond(rough, lambda: terms(jnp.float32), lambda: terms(y.dtype))
+        coef, log_det, inverse = lax.cond(
+            rough, lambda: terms(jnp.float32), lambda: terms(y.dtype)
+        )
     slope = (matmul(coef, coef.T) - y.shape[1] * inverse) / 2
     # In this form an error in `coef` counts only to second order.
     fit = jnp.sum(coef * (y if rough is None else 2 * y - matmul(covariance, coef)))
@@ -52,7 +54,7 @@ def _log_normal_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 def solve_with_diagonal(
     covariance: Float[Array, "n n"], y: Float[Array, "n c"]
 ) -> tuple[Float[Array, "n c"], Float[Array, " n"]]:
-    """Return covariance⁻¹·y and the inverse's diagonal: all that leaving one out needs."""
+    """Return covariance⁻¹·y and the inverse's diagonal, for leaving one out."""
     system = factorise(covariance)
     return system.solve(y), jnp.diagonal(system.inverse())
 

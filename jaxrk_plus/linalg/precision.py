@@ -24,7 +24,7 @@ def fence(x: Array) -> Array:
 
 
 def safe_power(x: Array, exponent: ArrayLike) -> Array:
-    """Return `x ** exponent`, but zero, with a zero gradient, where `x` is not positive."""
+    """Return `x ** exponent`, but a constant zero where `x` is not positive."""
     return jnp.where(x <= 0, 0, jnp.where(x <= 0, 1, x) ** exponent)
 
 

@@ -60,8 +60,9 @@ def product_diagonal(
     """
     n = len(x)
     # Smaller tiles waste less of what lies beyond the triangle or the runs.
-    reach = side.longest if isinstance(side, Segments) else n
-    snug = max(reach, 64) if isinstance(side, Segments) else max(n // 4, 256)
+    reach, snug = n, max(n // 4, 256)
+    if isinstance(side, Segments):
+        reach, snug = side.longest, max(64, min(side.longest, 128), side.longest // 16)
     size = _even_share(n, tile or min(_usual_tile(x), snug))
 
     def add_tile(total: Array, corner: Array) -> tuple[Array, None]:

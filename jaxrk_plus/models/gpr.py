@@ -1,14 +1,15 @@
 r"""Gaussian process regression (Rasmussen and Williams, chapters 2 and 5).
 
-Each column of $y$ is $f + \varepsilon$, where $f$ has mean zero and the features' kernel
-$K$, and $\varepsilon$ has variance `noise`. It is exact: O(n³) time and O(n²) memory.
+Each column of $y$ is $f + \varepsilon$, where $f$ has mean zero and covariance $K$,
+and $\varepsilon$ has variance `noise`. It is exact: O(n³) time and O(n²) memory.
 
 >>> import jax, numpy as np
 >>> from jaxrk_plus.kern import GaussianKernel
 >>> from jaxrk_plus.rkhs import FiniteVec
 >>> x = np.linspace(0, 6, 30)[:, None]
 >>> y = np.sin(x[:, 0])
->>> mean, variance = fit(FiniteVec(GaussianKernel(1.0), x), y, noise=1e-3).predict([[1], [99]])
+>>> model = fit(FiniteVec(GaussianKernel(1.0), x), y, noise=1e-3)
+>>> mean, variance = model.predict([[1], [99]])
 >>> print(f"{mean[0]:.2f} {variance[0]:.2f} {variance[1]:.2f}")
 0.84 0.00 1.00
 >>> def evidence(length_scale):

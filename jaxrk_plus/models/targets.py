@@ -43,7 +43,7 @@ def class_counts(
 
 
 def as_outputs(y: ArrayLike, n: int, count: int | None = None) -> Float[Array, "n c"]:
-    """Return real targets with one column for each output, of which there are `count`."""
+    """Return real targets with one column for each output, and `count` if given."""
     array = as_finite(y, "y")
     if array.ndim not in (1, 2) or len(array) != n or array.size == 0:
         raise ValueError(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxrk_plus._arrays import cast_like
 from jaxrk_plus.linalg import Cholesky
 from jaxrk_plus.reduce.base import Reduce, apply_all, lengths
 from jaxrk_plus.reduce.linear import Center, DiagonalReduce, LinearReduce
@@ -33,14 +34,11 @@ class Solve(Reduce):
     matrix: Cholesky
 
     def new_len(self, n: int) -> int:
-        self._expect(len(self.matrix.factor), n)
+        self._expect(len(self.matrix.upper), n)
         return n
 
     def apply(self, rows: Array) -> Array:
-        in_precision = eqx.tree_at(
-            lambda m: m.factor, self.matrix, replace_fn=lambda f: f.astype(rows.dtype)
-        )
-        return in_precision.solve(rows)
+        return Cholesky(cast_like(self.matrix.upper, rows), self.matrix.ok).solve(rows)
 
 
 class Transposed(Reduce):
@@ -70,17 +68,20 @@ def transpose(reductions: Sequence[Reduce], n: int) -> Chain:
     return tuple(map(flip, reductions, lengths(reductions, n)))[::-1]
 
 
-def cut_at_waist(reductions: Sequence[Reduce], n: int) -> tuple[Chain, Chain]:
-    """Split a chain at the last place where it has the fewest elements."""
+def cut_at_waist(
+    reductions: Sequence[Reduce], n: int, *, early: bool = False
+) -> tuple[Chain, Chain]:
+    """Split a chain at the last place, or the first, where it is narrowest."""
     sizes = lengths(reductions, n)
-    waist = len(reductions) - sizes[::-1].index(min(sizes))
+    places = [i for i, size in enumerate(sizes) if size == min(sizes)]
+    waist = places[0 if early else -1]
     return tuple(reductions[:waist]), tuple(reductions[waist:])
 
 
 def transposed_matrix(reductions: Sequence[Reduce], n: int, dtype: jnp.dtype) -> Array:
     """Return Aᵀ for a chain on n elements, never forming anything larger."""
-    if not reductions:
-        return jnp.eye(n, dtype=dtype)
+    if not reductions or n < lengths(reductions, n)[-1]:
+        return apply_all(reductions, jnp.eye(n, dtype=dtype)).T
     *first, last = reductions
     matrix = last.linmap(lengths(first, n)[-1], dtype).T
     return apply_all(transpose(first, n), matrix)

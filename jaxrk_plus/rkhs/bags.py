@@ -52,23 +52,23 @@ def stack_bags(
     for i, array in enumerate(arrays):
         if len(array) == 0 or array.shape[1] != arrays[0].shape[1]:
             raise ValueError(
-                f"Bag {i} of {name} has shape {array.shape}, but each bag needs at least "
-                f"one point with {arrays[0].shape[1]} columns."
+                f"Bag {i} of {name} has shape {array.shape}, but each bag needs at "
+                f"least one point with {arrays[0].shape[1]} columns."
             )
     xp: Any = jnp if is_traced(arrays) else np
     return xp.vstack(arrays), np.array([len(array) for array in arrays])
 
 
 def nested_levels(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
-    """Return the inner and outer kernel, if `kernel` is a nested one or its multiple."""
+    """Return the inner and outer kernel, if `kernel` is a scaled or plain nest."""
     if isinstance(kernel, NestedKernel):
         return kernel.inner, kernel.outer
     if isinstance(kernel, ScaledKernel) and (levels := nested_levels(kernel.kernel)):
         return levels[0], ScaledKernel(levels[1], kernel.amplitude)
     if any(isinstance(k, NestedKernel) for k in _terms(kernel)):
         raise ValueError(
-            f"A NestedKernel on bags cannot be part of another, as in {kernel!r}. Combine "
-            "kernels inside it, or combine the vectors with CombVec."
+            f"A NestedKernel on bags cannot be part of another, as in {kernel!r}. "
+            "Combine kernels inside it, or combine the vectors with CombVec."
         )
     return None
 

@@ -342,8 +342,8 @@ def checked_totals(totals: Array) -> Array:
     """Return the sums of elements' weights, or raise if some cannot be normalised."""
     if not is_traced(totals) and len(zero := np.flatnonzero(np.asarray(totals) == 0)):
         raise ValueError(
-            f"The weights of element {zero[0]} sum to zero, so it cannot be normalised. "
-            "It is a difference, or the image of a point far from all samples."
+            f"The weights of element {zero[0]} sum to zero, so it cannot be "
+            "normalised. It is a difference, or the image of a point far from all samples."
         )
     return totals
 

@@ -26,7 +26,7 @@ class CombVec(Vec):
     r"""The pairs of the elements of two equally long vectors.
 
     Its inner products are `operation` of theirs, entry by entry. Multiplication gives
-    the tensor products $u_i \otimes v_i$, and addition the direct sums $u_i \oplus v_i$.
+    the tensor products $u_i \otimes v_i$, and addition the direct sums.
     A point of its space has the columns of `vR`, then those of `vL`.
 
     >>> from jaxrk_plus.kern import LinearKernel
@@ -69,7 +69,8 @@ class CombVec(Vec):
         both, split = as_points(points, "points"), self.vR.n_columns
         if both.shape[1] != self.n_columns:
             raise ValueError(
-                f"Expected points with {self.n_columns} columns, but got {both.shape[1]}."
+                f"Expected points with {self.n_columns} columns, but got "
+                f"{both.shape[1]}."
             )
         halves = self.vR.embed(both[:, :split]), self.vL.embed(both[:, split:])
         return self._over(halves, ())

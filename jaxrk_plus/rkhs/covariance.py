@@ -37,9 +37,9 @@ class CovOp(FiniteOp):
     >>> print(f"{variances[0]:.4f}", centred.inner(axes).shape)
     0.1967 (2, 1)
 
-    Its solves take `regul`, the $\lambda$ that is $1/N$ by default, and `rank`. An exact
-    solve takes O(N³) time and O(N²) memory. With a `rank` r, the samples are projected
-    onto r of them, found by pivoted Cholesky, for O(Nr²) and O(Nr).
+    Its solves take `regul`, which is $\lambda$ and by default $1/N$, and `rank`.
+    An exact solve takes O(N³) time and O(N²) memory. With a `rank` r, the samples are
+    projected onto r of them, found by randomly pivoted Cholesky, for O(Nr²) and O(Nr).
     """
 
     def __init__(self, inp_feat: Vec) -> None:
@@ -80,7 +80,7 @@ class CovOp(FiniteOp):
     def resolvent(
         self, f: Vec, regul: ArrayLike | None = None, *, rank: int | None = None
     ) -> Vec:
-        r"""Return $(C + \lambda)^{-1}f$, which keeps the part of $f$ off the samples."""
+        r"""Return $(C + \lambda)^{-1}f$, which keeps what lies off the samples."""
         solve = self._ridge(regul, rank)
         explained = FiniteOp(solve.basis, solve.samples, solve.chain) @ f
         return (f - explained) / (1 / len(self.inp_feat) if regul is None else regul)

@@ -16,6 +16,8 @@ from jaxrk_plus.reduce.base import apply_all, lengths
 from jaxrk_plus.rkhs.base import Vec, checked_totals, checked_vector, concatenate
 from jaxrk_plus.rkhs.combined import CombVec
 
+_FEW = 64
+
 
 class ComplexVec(eqx.Module):
     """A vector of complex functions, as two real vectors."""
@@ -110,23 +112,25 @@ class FiniteOp(eqx.Module):
         return self @ self.inp_feat.embed(points)
 
     def __matmul__(self, other: Any) -> Any:
-        (left, right), (_, tail) = self._factors(), self._halves()
         if isinstance(other, FiniteOp):
             other._require_linear()
-            middle = LinearReduce(left.inner(other._factors()[1]))
-            chain = (*other._halves()[0], middle, *tail)
+            middle = LinearReduce(self._factors()[0].inner(other._factors()[1]))
+            chain = (*other._halves()[0], middle, *self._halves()[1])
             return FiniteOp(other.inp_feat, self.outp_feat, chain, self.normalize)
         if not isinstance(other, Vec):
             raise TypeError(
                 f"An operator applies to a vector or an operator, not to "
                 f"{type(other).__name__}. Call it to apply it to points."
             )
-        coef = left.inner(other)
-        if self.normalize:
-            ones = jnp.ones(len(self.outp_feat), coef.dtype)
-            mass = apply_all(transpose(tail, len(left)), ones)
-            coef /= checked_totals(LinearReduce(mass[None])(coef)[0])
-        return right.combine(coef)
+        # For many elements, M waits in the result. What is asked of that in the end,
+        # such as a mean, often has far fewer columns to solve for.
+        left, right = self._factors(early=len(other) > _FEW)
+        images = right.combine(left.inner(other))
+        if not self.normalize:
+            return images
+        ones = jnp.ones(len(self.outp_feat), images.dtype)
+        steps = images.reduce[len(self.outp_feat.reduce) :]
+        return images / checked_totals(apply_all(steps, ones))
 
     def __add__(self, other: "FiniteOp") -> "FiniteOp":
         if not isinstance(other, FiniteOp):
@@ -176,12 +180,12 @@ class FiniteOp(eqx.Module):
         functions = ComplexVec(right.combine(weights.real), right.combine(weights.imag))
         return Eigenpairs(values, functions)
 
-    def _halves(self) -> tuple[Chain, Chain]:
-        return cut_at_waist(self.chain, len(self.inp_feat))
+    def _halves(self, early: bool = False) -> tuple[Chain, Chain]:
+        return cut_at_waist(self.chain, len(self.inp_feat), early=early)
 
-    def _factors(self) -> tuple[Vec, Vec]:
+    def _factors(self, early: bool = False) -> tuple[Vec, Vec]:
         """Return the shortest vectors L and R for which the operator is R·L*."""
-        head, tail = self._halves()
+        head, tail = self._halves(early)
         left = self.inp_feat.extend_reduce(head)
         return left, self.outp_feat.extend_reduce(transpose(tail, len(left)))
 

@@ -1,7 +1,7 @@
 r"""The regularised solve that every inverse of an operator rests on.
 
-With $R = (\Phi^*\Phi + N\lambda I)^{-1}$, the map $R\Phi^*$ gives the ridge weights on the
-samples for any element. Its low-rank form is the same map for the samples' projections
+With $R = (\Phi^*\Phi + N\lambda I)^{-1}$, the map $R\Phi^*$ gives any element's ridge
+weights on the samples. Its low-rank form is the same map for the samples' projections
 onto the span of a few of them.
 """
 
@@ -9,6 +9,7 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -22,7 +23,7 @@ from jaxrk_plus.rkhs.base import Vec, checked_vector
 from jaxrk_plus.rkhs.gram import gram_operator
 
 # The pivots are sought among at least this many samples, drawn at random.
-_CANDIDATES = 4096
+_CANDIDATES = 2048
 
 
 class Ridge(eqx.Module):
@@ -157,7 +158,9 @@ def _exact(features: Vec, precision: Array) -> Ridge:
 def _low_rank(features: Vec, precision: Array, rank: int) -> Ridge:
     n, most = len(features), max(_CANDIDATES, 2 * rank)
     among = np.sort(np.random.default_rng(0).permutation(n)[:most])
-    pivots, whitener = greedy_basis(gram_operator(features[among]), rank)
+    pivots, whitener = greedy_basis(
+        gram_operator(features[among]), rank, jax.random.key(0)
+    )
     basis = features[jnp.asarray(among)[pivots]].combine(whitener.T)
     coordinates = features.inner(basis)
     covariance = matmul(precision * coordinates.T, coordinates)

@@ -21,8 +21,8 @@ def herd(
 ) -> Int[Array, "len count"]:
     r"""Pick candidates one by one, so that their mean comes ever closer to `target`.
 
-    Pick $t$ maximises $f(x) - k(x, x)/2t - \sum_{i<t} k(x_i, x)/t$, which lowers the MMD
-    most. Picks may repeat.
+    Pick $t$ maximises $f(x) - k(x, x)/2t - \sum_{i<t} k(x_i, x)/t$, which lowers the
+    MMD most. Picks may repeat.
 
     >>> from jaxrk_plus.kern import GaussianKernel
     >>> from jaxrk_plus.rkhs import FiniteVec

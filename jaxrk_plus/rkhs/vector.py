@@ -71,7 +71,7 @@ class FiniteVec(Vec):
         points: ArrayLike,
         of: Literal["support", "density"] = "support",
     ) -> "FiniteVec":
-        r"""Return one element with weights $a \ge 0$, summing to one, fitted to `points`.
+        r"""Fit one element to `points`, with weights $a \ge 0$ that sum to one.
 
         It holds the Gram matrix $K$, so it suits up to a few thousand points.
 

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -13,15 +14,15 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxrk_plus._arrays import as_count
 from jaxrk_plus.kern import Kernel
-from jaxrk_plus.linalg import einsum, matmul, pivoted_cholesky
+from jaxrk_plus.linalg import fence, matmul, pivoted_cholesky
 from jaxrk_plus.reduce import Center
 from jaxrk_plus.rkhs import CombVec, FiniteVec, TiledGram
 from jaxrk_plus.stats.permutation import (
     PermutationResult,
     Statistics,
-    arrangements,
     conclude,
     generator,
+    sort_keys,
 )
 from jaxrk_plus.stats.samples import Family, Kernels, Sample, as_sample
 
@@ -85,7 +86,7 @@ def hsic_test(
                 (x, y), orders, (kernel_x, kernel_y), strict=True
             )
         ]
-    partner = np.argsort(orders[1])[orders[0]].astype(np.int32)
+    partner = np.argsort(orders[1])[orders[0]]
     seed = int(rng.integers(2**63))
     width = min(_RANK if rank is None else as_count(rank, "rank"), n)
 
@@ -103,7 +104,7 @@ def hsic_test(
             program, parts = _from_grams, [
                 jnp.stack(list(map(_centred, s))) for s in sides
             ]
-        batches = arrangements(partner, permutations, seed)
+        batches = map(np.argsort, sort_keys(np.argsort(partner), permutations, seed))
         values = np.vstack([program(*parts, batch) for batch in batches], dtype=float)
         heights = np.multiply.outer(
             *([height for *_, height in side] for side in factors)
@@ -142,7 +143,7 @@ def _hsic(first: FiniteVec, second: FiniteVec) -> Array:
 
 @eqx.filter_jit
 def _factor(features: FiniteVec, rank: int) -> tuple[Array, Array, Array]:
-    """Return a centred factor, the share of the variance it misses, and k's mean size."""
+    """Return a centred factor, the share of variance it misses, and k's size."""
     low_rank = pivoted_cholesky(TiledGram(features), rank, keep_diagonal=True)
     factor, missed = Center()(low_rank.factor), low_rank.remainder.sum()
     variance = jnp.sum(factor**2) + missed
@@ -176,8 +177,10 @@ def _centred(features: FiniteVec) -> Array:
 
 @jax.jit
 def _from_grams(first: Array, second: Array, partners: Int[Array, "p n"]) -> Array:
-    def statistic(partner: Array) -> Array:
-        permuted = second.at[:, partner[:, None], partner].get(mode="promise_in_bounds")
-        return einsum("aij,bij->ab", first, permuted)
+    def statistic(gram: Array, partner: Array) -> Array:
+        rows = gram.at[partner].get(mode="promise_in_bounds")
+        permuted = rows.at[:, partner].get(mode="promise_in_bounds")
+        return fence(jnp.sum(first * permuted, (1, 2)))
 
-    return lax.map(statistic, partners)
+    each = lax.map(lambda gram: lax.map(partial(statistic, gram), partners), second)
+    return each.transpose(1, 2, 0)

@@ -37,22 +37,17 @@ def witness(kernel: Kernel, X: Sample, Y: Sample) -> FiniteVec:
     Its norm is the MMD. Call it on points to evaluate it.
     """
     pooled, n = _pooled(kernel, X, Y, 1)
-    return pooled.combine(signed_weights(np.arange(len(pooled))[:, None] < n))
+    weights = np.where(np.arange(len(pooled)) < n, 1 / n, -1 / (len(pooled) - n))
+    return pooled.combine(weights[:, None])
 
 
 def mmd_power(kernel: Kernel, X: Sample, Y: Sample) -> Float[Array, ""]:
-    """Return the unbiased MMD² over its standard error, which a test's power rises with.
+    """Return the unbiased MMD² over its standard error, which measures a test's power.
 
     This is the criterion of Sutherland et al. (ICLR 2017). Tune a kernel by minus it,
     and test on other rows.
     """
     return _power(*_pooled(kernel, X, Y, 2))
-
-
-def signed_weights(in_first: np.ndarray) -> np.ndarray:
-    """Return the weights of the difference of two means, for each column of a mask."""
-    n = np.count_nonzero(in_first[:, 0])
-    return np.where(in_first, 1 / n, -1 / (len(in_first) - n))
 
 
 def _pooled(kernel: Kernel, X: Sample, Y: Sample, least: int) -> tuple[FiniteVec, int]:

@@ -10,7 +10,7 @@ from jaxtyping import Float, PRNGKeyArray
 from jaxrk_plus._arrays import as_count
 
 # Permutations are made in batches of at most this many entries.
-_BATCH_ENTRIES = 2**25
+_BATCH_ENTRIES = 2**24
 
 
 class PermutationResult(NamedTuple):
@@ -41,22 +41,22 @@ class Statistics(NamedTuple):
 
 
 def generator(key: PRNGKeyArray | int) -> np.random.Generator:
-    """Return NumPy's generator for `key`, as it shuffles far faster than JAX can sort."""
+    """Return NumPy's generator for `key`, as NumPy sorts far faster than XLA."""
     if isinstance(key, jax.Array):
         return np.random.default_rng(np.asarray(jax.random.key_data(key)))
     return np.random.default_rng(as_count(key, "key", 0))
 
 
-def arrangements(
+def sort_keys(
     observed: np.ndarray, permutations: int, seed: int
 ) -> Iterator[np.ndarray]:
-    """Yield batches of rows: `observed`, followed by random permutations of it."""
+    """Yield batches of rows to sort by: `observed`, then one for each permutation."""
     rng, total = np.random.default_rng(seed), as_count(permutations, "permutations") + 1
     size = max(_BATCH_ENTRIES // len(observed), 1)
     for start in range(0, total, size):
-        batch = np.tile(observed, (min(size, total - start), 1))
-        shuffled = batch[start == 0 :]
-        rng.permuted(shuffled, axis=1, out=shuffled)
+        batch = rng.random((min(size, total - start), len(observed)))
+        if start == 0:
+            batch[0] = observed
         yield batch
 
 

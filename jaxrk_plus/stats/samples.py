@@ -20,7 +20,7 @@ _ROWS = 256  # Enough to estimate the quantiles of the distances.
 
 
 def as_sample(value: Sample, name: str, least: int = 1) -> Any:
-    """Return a vector as it is, and anything else as points; a 1-D array is a column."""
+    """Return a vector as it is, and the rest as points; a 1-D array is a column."""
     if not isinstance(value, Vec):
         array = as_finite(value, name)
         value = as_points(array[:, None] if array.ndim == 1 else array, name)
@@ -30,7 +30,7 @@ def as_sample(value: Sample, name: str, least: int = 1) -> Any:
 
 
 def check_comparable(x: Any, y: Any, X: Any, Y: Any) -> None:
-    """Raise unless the samples `x` and `y`, read from `X` and `Y`, have equal columns."""
+    """Raise unless `x` and `y`, read from `X` and `Y`, have equal columns."""
     if isinstance(x, Vec) != isinstance(y, Vec):
         raise TypeError("X and Y must both be points, or both be RKHS vectors.")
     if not isinstance(x, Vec) and x.shape[1] != y.shape[1]:
@@ -63,7 +63,7 @@ class Family(NamedTuple):
         count: int,
         finest: float,
     ) -> "Family":
-        """Use `given`, or `count` Gaussians from the `finest` quantile of distances up."""
+        """Use `given`, or `count` Gaussians from the `finest` distance quantile up."""
         rows = rows if isinstance(rows, Vec) else np.asarray(rows, float)
         if given is not None:
             listed = given if isinstance(given, list | tuple) and given else [given]
@@ -102,10 +102,10 @@ class Family(NamedTuple):
 
 
 def _standardized(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Centre and scale each column, in a way that neither units nor wild values upset."""
+    """Centre and scale each column, so that neither units nor wild values matter."""
     centred = points - np.median(points, 0)
     sizes = np.abs(centred)
-    # For normal data this is the deviation. A mostly constant column has to use its mean.
+    # For normal data this is the deviation. A mostly constant column needs another.
     unit = np.quantile(sizes, 0.9, axis=0) / 1.645
     unit = np.where(unit > 0, unit, np.sqrt(sizes.mean(0)) * np.sqrt(sizes.max(0)))
     unit = np.where(unit > 0, unit, 1)

@@ -15,9 +15,9 @@ from jaxrk_plus.stats.mmd import mmd_power
 from jaxrk_plus.stats.permutation import (
     PermutationResult,
     Statistics,
-    arrangements,
     conclude,
     generator,
+    sort_keys,
 )
 from jaxrk_plus.stats.samples import (
     Family,
@@ -72,19 +72,19 @@ def mmd_test(
     if learn:
         family, in_first = _learned(family, in_first)
     seed, n = int(rng.integers(2**63)), np.count_nonzero(in_first)
+    m = len(in_first) - n
 
     def statistics(dtype: Any) -> Statistics:
         features = family.features(dtype)
-        weights = np.where(in_first, 1 / n, -1 / (len(in_first) - n))
-        batches = map(
-            jax.device_put, arrangements(weights.astype(dtype), permutations, seed)
-        )
-        found = [
-            jax.device_get([_norms(f, batch) for f in features]) for batch in batches
-        ]
-        values = np.hstack([[norms for norms, _ in batch] for batch in found])
-        heights = np.array([[height] for _, height in found[0]], float)
-        noise = 8 * np.finfo(dtype).eps * heights * np.linalg.norm(weights)
+        first, second = dtype(1 / n), dtype(-1 / m)
+        batches = []
+        for keys in sort_keys(~in_first, permutations, seed):
+            chosen = keys <= np.partition(keys, n - 1)[:, n - 1, None]
+            found = [_norms(f, chosen, first, second) for f in features]
+            norms, heights = zip(*jax.device_get(found), strict=True)
+            batches.append(norms)
+        values, length = np.hstack(batches), np.sqrt(1 / n + 1 / m)
+        noise = 8 * np.finfo(dtype).eps * length * np.array(heights, float)[:, None]
         return Statistics(values.astype(float), noise)
 
     kernels = list(map(family.reported, family.kernels))
@@ -92,7 +92,11 @@ def mmd_test(
 
 
 @eqx.filter_jit
-def _norms(features: FiniteVec, weights: Array) -> tuple[Array, Array]:
+def _norms(
+    features: FiniteVec, chosen: Any, first: Array, second: Array
+) -> tuple[Array, Array]:
+    """Return the MMD² of each split into `chosen` and not, and the kernel's size."""
+    weights = jnp.where(chosen, first, second)
     return (
         features.combine(weights.T).diag_inner(),
         jnp.abs(features.diag_inner()).mean(),

@@ -7,6 +7,7 @@ from oracles import assert_gradient, gaussian
 
 from jaxrk_plus import reduce as red
 from jaxrk_plus.kern import GaussianKernel, LaplaceKernel
+from jaxrk_plus.linalg import Dense, product_diagonal
 from jaxrk_plus.rkhs import FiniteVec, inner
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -33,6 +34,26 @@ CHAINS = {
     "weighted blocks": ([red.Prefactors(W), red.BalancedRed(3)], BLOCKS * W),
     "picked blocks": ([red.BalancedRed(3), red.Take(PICKS)], BLOCKS[PICKS]),
     "ragged": ([red.Prefactors(W), SPARSE], RAGGED * W),
+    "centred picks": ([red.Center(), red.Take(PICKS)], (EYE - 1 / N)[PICKS]),
+    "few of many blocks": (
+        [red.BalancedRed(3), red.Take(PICKS[:35])],
+        BLOCKS[PICKS[:35]],
+    ),
+    "repeated mean": ([red.Mean(), red.Repeat(N)], np.full((N, N), 1 / N)),
+    "repeat": (
+        [red.Repeat(2), red.BalancedRed(5)],
+        np.kron(np.eye(48), np.ones(5)) @ np.kron(EYE, np.ones((2, 1))),
+    ),
+    "tile": ([red.TileView(2 * N)], np.vstack([EYE, EYE])),
+    "k-mers": (
+        [red.Kmer(3, 60, True)],
+        np.kron(np.eye(2), sum(np.eye(58, 60, k) for k in range(3)) / 3),
+    ),
+    "decentred": ([red.DecenterOutFeat(M)], M + np.outer(1 - M.sum(1), np.ones(N)) / N),
+    "sizes": (
+        [red.SparseReduce.from_sizes([100, 0, 20], False)],
+        np.arange(3)[:, None] == np.repeat([0, 2], [100, 20]),
+    ),
     "centred ragged": ([SPARSE, red.Center()], RAGGED - RAGGED.mean(0)),
 }
 
@@ -90,6 +111,33 @@ def test_many_bags_never_form_the_gram_of_their_points():
     assert program.memory_analysis().temp_size_in_bytes < 2**30 / 2
 
 
+@pytest.mark.parametrize("tile", [None, 16])
+def test_a_diagonal_needs_only_the_tiles_that_its_runs_reach(rng, tile):
+    sizes = rng.permutation([1] * 30 + [2, 3, 15, 70])
+    bags, owner = red.SparseReduce.from_sizes(sizes), np.repeat(np.arange(34), sizes)
+    a = (np.arange(34)[:, None] == owner) / sizes[:, None]
+    for side, dense in [(bags.runs(N)[1], a), (Dense(jnp.asarray(M.T)), M)]:
+        diagonal = product_diagonal(KERNEL.pairwise, jnp.asarray(X), side, tile=tile)
+        assert_allclose(diagonal, np.diag(dense @ gaussian(X, X) @ dense.T))
+
+
+def test_one_huge_bag_does_not_make_the_small_ones_cost_more():
+    tiles = []
+
+    class Counted(GaussianKernel):
+        def pairwise(self, x, y):
+            jax.debug.callback(lambda: tiles.append(len(x) * len(y)))
+            return super().pairwise(x, y)
+
+    sizes = np.array([2] * 20_000 + [4000])
+    bags = FiniteVec(
+        Counted(1.0), np.zeros((44_000, 1)), [red.SparseReduce.from_sizes(sizes)]
+    )
+    assert_allclose(bags.diag_inner(), 1)
+    jax.effects_barrier()
+    assert 0 < sum(tiles) < 0.2 * 44_000 * 4000  # What padding to the longest costs.
+
+
 def test_different_spaces_raise():
     vector = FiniteVec(KERNEL, X)
     for other in (GaussianKernel(2.0), LaplaceKernel(1.0), 2 * KERNEL):
@@ -105,6 +153,9 @@ def test_different_spaces_raise():
         (lambda: FiniteVec(KERNEL, X, [red.Prefactors(W[:5])]), "expects 5.* 120"),
         (lambda: FiniteVec(KERNEL, X, [red.BalancedRed(7)]), "120 elements.* 7"),
         (lambda: FiniteVec(KERNEL, Z, [SPARSE]), "outside the 7"),
+        (lambda: FiniteVec(KERNEL, Z, [red.TileView(10)]), "7 elements into 10"),
+        (lambda: FiniteVec(KERNEL, Z, [red.Kmer(2, 5)]), "7 elements.* of 5"),
+        (lambda: red.Kmer(6, 5), "seq_length must be an integer ≥ 6"),
         (lambda: FiniteVec(KERNEL, Z)[7], "out of bounds"),
         (lambda: FiniteVec(KERNEL, X, red.Sum()), "list of reductions"),
         (lambda: FiniteVec(np.dot, X), "FunctionKernel"),

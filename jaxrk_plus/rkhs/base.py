@@ -343,7 +343,8 @@ def checked_totals(totals: Array) -> Array:
     if not is_traced(totals) and len(zero := np.flatnonzero(np.asarray(totals) == 0)):
         raise ValueError(
             f"The weights of element {zero[0]} sum to zero, so it cannot be "
-            "normalised. It is a difference, or the image of a point far from all samples."
+            "normalised. It is a difference, or the image of a point far from all "
+            "samples."
         )
     return totals
 

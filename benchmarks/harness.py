@@ -10,7 +10,8 @@ A case is a file in `cases/` with two names:
 - `row(results)`: the cells of one row, from each contender's median figures.
 
 Every contender runs in fresh processes, in turn with the others. The first call in a
-process is cold, and later ones are warm. A first call of over a minute counts as both.
+process is cold, and later ones are warm. A first call counts as both if it takes over
+15 s for a peer, which has next to nothing to compile, or over a minute for us.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from pathlib import Path
 import numpy as np
 
 HERE = Path(__file__).parent
+OURS = ("ours", "path")
 PAGE = HERE.parent / "docs" / "performance.md"
 
 
@@ -46,7 +48,7 @@ def load(folder, name):
     return x, parts["y_train"], x_test, parts["y_test"]
 
 
-def measure(prepare, folder):
+def measure(prepare, folder, patience):
     """Time one contender in this process."""
     call, judge = prepare(partial(load, folder))
     seconds = []
@@ -54,7 +56,7 @@ def measure(prepare, folder):
         start = time.perf_counter()
         result = call()
         seconds.append(time.perf_counter() - start)
-        if seconds[0] > 60:
+        if seconds[0] > patience:
             seconds *= 2
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     times = {"cold": seconds[0], "warm": statistics.median(seconds[1:])}
@@ -100,7 +102,7 @@ def main():
     if options.worker:
         case, job, name = options.worker
         prepare = importlib.import_module(f"cases.{case}").JOBS[job][name]
-        print(json.dumps(measure(prepare, options.data)))
+        print(json.dumps(measure(prepare, options.data, 60 if name in OURS else 15)))
         return
     for case in options.cases or sorted(p.stem for p in HERE.glob("cases/*.py")):
         module = importlib.import_module(f"cases.{case}")

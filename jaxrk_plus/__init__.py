@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from jaxrk_plus.estimators import (
         KernelLogisticRegression as KernelLogisticRegression,
     )
+    from jaxrk_plus.estimators import NystromClassifier as NystromClassifier
+    from jaxrk_plus.estimators import NystromRegressor as NystromRegressor
 
 __all__ = [
     "constraints",
@@ -32,7 +34,12 @@ __all__ = [
     "tune",
     "tuning",
 ]
-_ESTIMATORS = ("GPRegressor", "KernelLogisticRegression")
+_ESTIMATORS = (
+    "GPRegressor",
+    "KernelLogisticRegression",
+    "NystromClassifier",
+    "NystromRegressor",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -73,6 +73,11 @@ def as_setting(value: Any, name: str, dtype: Any) -> Array:
     return array.astype(dtype)
 
 
+def bucket(n: int) -> int:
+    """Round a length up by at most 63 or 3%, so that near lengths share programs."""
+    return n + -n % max(64, 2 ** (int(n).bit_length() - 6))
+
+
 def known_equal(a: Any, b: Any) -> bool:
     """Whether two arrays are one object, or are both concrete and equal."""
     return a is b or (not is_traced((a, b)) and np.array_equal(a, b))

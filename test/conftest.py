@@ -5,6 +5,13 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrk_plus.estimators.programs import make_room_for_programs
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    make_room_for_programs()
+
 
 @pytest.fixture
 def x64():

@@ -1,6 +1,8 @@
 """Faults that depend on the compiler or the device, not on the mathematics."""
 
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,25 @@ def test_every_product_asks_for_full_precision(rng, options):
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
     assert all("[HIGHEST, HIGHEST]" in line for line in products)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits memory maps.")
+def test_programs_are_dropped_before_they_fill_the_memory_maps():
+    script = """
+import jax
+from jaxrk_plus.estimators import programs
+def maps():
+    return open("/proc/self/maps").read().count("\\n")
+step = jax.jit(lambda x: x.cumsum() * 2)
+step(jax.numpy.ones(1))
+start = maps()
+for n in range(2, 12):
+    step(jax.numpy.ones(n))
+grown, programs._MOST_MAPS = maps(), start
+programs.make_room_for_programs()
+assert maps() - start < (grown - start) / 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_batched_float32_equals_float64_at_sizes_where_xla_fuses_sums(rng):

@@ -22,11 +22,13 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 def test_docstring_examples():
     results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
     assert sum(r.attempted for r in results) > 0 == sum(r.failed for r in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)

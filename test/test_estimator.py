@@ -29,6 +29,7 @@ X, Y, X_NEW, Y_NEW = POINTS[:100], LABELS[:100], POINTS[100:], LABELS[100:]
 UNIT = kern.GaussianKernel(1.0)
 
 
+@pytest.mark.slow
 @parametrize_with_checks([Model()])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)

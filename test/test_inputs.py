@@ -7,6 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 from oracles import assert_gradient, gaussian
+from sklearn.model_selection import cross_val_score
 
 from jaxrk_plus import GPRegressor, KernelLogisticRegression, kern
 from jaxrk_plus.kern import ColumnKernel, GaussianKernel, NestedKernel, TableKernel
@@ -121,6 +122,11 @@ def test_each_part_of_a_kernel_gets_the_scale_of_what_it_sees(rng):
     assert model.score(x[90:], y[90:]) > 0.99
     with pytest.raises(ValueError, match="0 to 2, not 3"):
         model.predict([[3, 1e6, 1]])
+
+
+def test_scikit_learn_can_split_a_vector_into_folds():
+    model = GPRegressor(noise=0.1, tune=False)
+    assert cross_val_score(model, embed_bags(NESTED, BAGS), SPREADS, cv=2).min() > 0.5
 
 
 def test_bags_and_tables_are_not_mistaken_for_each_other():

@@ -224,6 +224,7 @@ def test_lists_frames_and_small_integers_equal_a_clean_array(rng):
         (lambda: kern.GaussianKernel()([[np.inf]]), "x contains NaN or infinity"),
         (lambda: kern.LinearKernel()(np.eye(2), [[1, 2]], diag=True), "2 and 1"),
         (lambda: kern.GenGaussKernel(1.0, 2.5), r"shape must be .*\(0, 2]"),
+        (lambda: kern.GenGaussKernel.gaussian(1)(np.eye(100)), "out of range"),
         (lambda: kern.GenGaussKernel(None, 2), "length_scale must be given"),
         (lambda: kern.ColumnKernel(kern.LinearKernel(), 7)(np.eye(2)), "column 7.* 2"),
         (lambda: kern.ColumnKernel(kern.LinearKernel(), [True]), "column numbers"),

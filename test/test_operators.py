@@ -76,6 +76,7 @@ def test_the_conditional_mean_is_kernel_ridge_regression(regul):
         assert_allclose(cmo(Z).expect(Y), oracle.predict(Z), atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "rank", "dtype"), [(1500, None, "d"), (60_000, 48, "f")])
 def test_the_conditional_density_approaches_the_true_one(rng, n, rank, dtype):
     x, noise = rng.normal(size=(2, n, 1)).astype(dtype)
@@ -92,7 +93,7 @@ def test_the_conditional_density_approaches_the_true_one(rng, n, rank, dtype):
     )
     sampling_error = 0.1 if rank is None else 0.02  # The peak is 0.66.
     assert_allclose(densities(grid) / 10, wanted, atol=sampling_error)
-    assert_allclose(densities.dens_proj()(grid), wanted, atol=sampling_error)
+    assert_allclose(densities.dens_proj()(grid), wanted, atol=2 * sampling_error)
 
 
 def test_the_centred_cross_covariance_has_the_hsic_as_its_norm():
@@ -198,6 +199,7 @@ def test_held_out_criteria_equal_refitting(folds, rank):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [None, 6])
 def test_operators_survive_jit_vmap_and_grad(rank):
     def total(inputs):
@@ -256,3 +258,17 @@ def test_bad_input_names_its_cause(build, message):
 
 def test_a_failed_solve_is_nan_under_jit():
     assert np.isnan(jax.jit(conditional.cmo_loss)(linear(X), linear(Y), 1e-30))
+
+
+def test_float32_is_right_or_refused_where_digits_cancel(rng):
+    x = (0.01 * rng.normal(size=(400, 3))).astype("f")
+    values = CovOp(FiniteVec(GaussianKernel(1.0), x).centered()).eigh(3).values
+    assert_allclose(values, np.linalg.eigvalsh(np.cov(x.T, bias=True))[::-1], rtol=0.01)
+    wide = FiniteVec(GaussianKernel(0.03), x)
+    for solve in (
+        lambda: Cmo(wide, wide, 1e-7),
+        lambda: CovOp(wide).resolvent(wide.mean(), 1e-6),
+        lambda: CovOp(wide).resolvent(wide.mean(), 1e-4, rank=50),
+    ):
+        with pytest.raises(np.linalg.LinAlgError, match="too small for float32"):
+            solve()

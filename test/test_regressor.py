@@ -29,6 +29,7 @@ def clean():
     return Model().fit(X, Y)
 
 
+@pytest.mark.slow
 @parametrize_with_checks([Model()])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
@@ -162,3 +163,35 @@ def test_unfinished_tuning_warns():
 def test_bad_input_names_its_cause(fit, message):
     with pytest.raises((ValueError, MemoryError), match=message):
         fit()
+
+
+@pytest.mark.parametrize(
+    "kernel", [None, kern.GaussianKernel() + kern.GaussianKernel()]
+)
+def test_a_season_is_found_on_top_of_a_trend(rng, kernel):
+    t = np.arange(700.0)[:, None]
+    truth = np.sin(2 * np.pi * t[:, 0] / 12) + t[:, 0] / 100
+    model = Model(kernel).fit(t, truth + 0.1 * rng.normal(size=700))
+    assert np.std(model.predict(t) - truth) < 0.08
+
+
+@pytest.mark.parametrize("criterion", ["evidence", "cv"])
+def test_weights_are_precisions_where_inputs_repeat(criterion):
+    x = X[np.arange(100) % 70]
+    y = np.sin(x[:, 0]) + Y - np.sin(X[:, 0])
+    fits = [
+        Model(criterion=criterion).fit(x, y, np.full(100, w)) for w in (1, 0.01, 1e4)
+    ]
+    for model in fits[1:]:
+        assert_allclose(
+            model.predict(X_NEW, True), fits[0].predict(X_NEW, True), atol=0.01
+        )
+
+
+def test_one_very_precise_row_does_not_flatten_the_rest():
+    y = np.append(np.sin(X[0, 0]), Y[1:])
+    assert rmse(Model().fit(X, y, np.append(1e6, np.ones(99)))) < 0.12
+
+
+def test_the_kernel_is_tuned_beside_a_noise_of_zero():
+    assert rmse(Model(kern.MaternKernel(), noise=0).fit(X, np.sin(X[:, 0]))) < 0.1

@@ -9,7 +9,7 @@ from oracles import assert_gradient, assert_transforms, gaussian
 from scipy.stats import binom
 
 from jaxrk_plus import stats
-from jaxrk_plus.kern import GaussianKernel, LinearKernel
+from jaxrk_plus.kern import GaussianKernel, LinearKernel, MaternKernel
 from jaxrk_plus.rkhs import embed_bags
 
 RNG = np.random.default_rng(0)
@@ -101,6 +101,7 @@ def test_the_observed_statistic_and_ties_are_counted(kernel):
     assert stats.hsic_test(apart[0], zeros[0], kernel, permutations=99).pvalue == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run",
     [
@@ -189,3 +190,19 @@ def test_a_learned_kernel_finds_the_column_that_differs_and_keeps_its_level(rng)
 def test_bad_input_names_its_cause(run, message):
     with pytest.raises((ValueError, TypeError), match=message):
         run()
+
+
+def test_an_offset_does_not_drown_a_linear_kernel_in_float32():
+    x, y, kernel = X[:20, 0], Y[:, 0], LinearKernel()
+    assert_allclose(stats.mmd2(kernel, x + 2000, y + 2000), (x - y).mean() ** 2, 1e-4)
+    wanted = np.cov(x, x + y, bias=True)[0, 1] ** 2
+    assert_allclose(stats.hsic(kernel, kernel, x + 2000, x + y + 2000), wanted, 1e-4)
+    summed = 0.5 * kernel + 0.5 * kernel
+    assert_allclose(stats.hsic(summed, summed, x + 30, x + y + 30), wanted, 1e-3)
+
+
+def test_a_missing_length_scale_is_chosen_or_refused():
+    result = stats.mmd_test(1000 * X, 1000 * (Y + 1), MaternKernel(), permutations=199)
+    assert result.pvalue == 0.005 and isinstance(result.kernel, MaternKernel)
+    with pytest.raises(ValueError, match="needs a length scale"):
+        stats.mmd_test(X, Y, MaternKernel() + KERNEL)

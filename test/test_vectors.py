@@ -72,6 +72,7 @@ def test_weights_are_set_replaced_and_normalised():
     assert_allclose(FiniteVec.element(KERNEL, X).weights(), np.ones((1, 40)))
     assert_allclose(element.normalized().weights(), W[None] / W.sum())
     assert_allclose(element.expect(Y), W[None] @ Y)
+    assert_allclose(element.updated(2 * W).weights(), 2 * W[None])
     weighted = FiniteVec(KERNEL, X).updated(W)
     assert_allclose(weighted.updated(2 * W).weights(), np.diag(2 * W))
     assert_allclose(weighted.updated(Y.T).updated(W).weights(), W[None])
@@ -190,6 +191,7 @@ def vectors():
         (lambda u, n, c: kern.PeriodicKernel(1.0)(u), "cannot take RKHS"),
         (lambda u, n, c: KERNEL(X, u), "must be points"),
         (lambda u, n, c: u.centered().normalized(), "sum to zero"),
+        (lambda u, n, c: (u[:7].mean() - u[:39].mean()).get_mean_var(), "sum to zero"),
         (lambda u, n, c: embed_bags(KERNEL, [X, X[:0]]), "Bag 1 .* at least one"),
         (lambda u, n, c: embed_bags(NestedKernel(KERNEL) + KERNEL, BAGS), "part of"),
     ],
@@ -197,3 +199,29 @@ def vectors():
 def test_bad_input_names_its_cause(build, message):
     with pytest.raises((ValueError, TypeError, ZeroDivisionError), match=message):
         build(*vectors())
+
+
+def test_a_vector_that_is_updated_in_a_loop_stays_small():
+    u, goal = FiniteVec(KERNEL, X), FiniteVec(KERNEL, Z).mean()
+    moving = sum([u.mean()])
+    for _ in range(30):
+        moving = moving - 0.1 * (moving - goal)
+    assert moving.n_atoms == 45 and len(moving.reduce) == 1
+    assert_allclose(
+        moving.weights()[0], np.repeat([0.9**30 / 40, (1 - 0.9**30) / 5], [40, 5])
+    )
+
+
+def test_many_single_elements_join_into_bags():
+    means = rkhs.concatenate([FiniteVec(KERNEL, bag).mean() for bag in BAGS])
+    assert_allclose(inner(means), MEANS)
+
+
+def test_picks_from_weighted_repeats_are_not_dense():
+    def gram(x):
+        return inner(
+            rkhs.concatenate([2 * FiniteVec(KERNEL, x), FiniteVec(KERNEL, -x)])[:500]
+        )
+
+    program = jax.jit(gram).lower(np.zeros((50_000, 2))).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**26

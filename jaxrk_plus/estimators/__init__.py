@@ -8,6 +8,11 @@ from jaxrk_plus.estimators.base import KernelEstimator
 from jaxrk_plus.estimators.classifier import KernelClassifier
 from jaxrk_plus.estimators.gpr import GPRegressor
 from jaxrk_plus.estimators.logistic import KernelLogisticRegression
+from jaxrk_plus.estimators.nystrom import (
+    NystromClassifier,
+    NystromEstimator,
+    NystromRegressor,
+)
 from jaxrk_plus.estimators.regressor import KernelRegressor
 
 __all__ = [
@@ -16,4 +21,7 @@ __all__ = [
     "KernelEstimator",
     "KernelLogisticRegression",
     "KernelRegressor",
+    "NystromClassifier",
+    "NystromEstimator",
+    "NystromRegressor",
 ]

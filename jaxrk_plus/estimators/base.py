@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_regressor
@@ -21,6 +21,7 @@ from jaxrk_plus.estimators.gaps import fill_gaps, safe_transform
 from jaxrk_plus.estimators.inputs import Inputs, read_inputs
 from jaxrk_plus.estimators.layout import Bags, Layout, Nested
 from jaxrk_plus.estimators.predictor import Predictor, Query
+from jaxrk_plus.estimators.programs import make_room_for_programs
 from jaxrk_plus.estimators.progress import progress
 from jaxrk_plus.estimators.sample import Sample, merge_rows, repeats_of
 from jaxrk_plus.estimators.search import Search, Stage, stages
@@ -36,6 +37,30 @@ from jaxrk_plus.rkhs.space import same_kernel
 SMALL_ROWS = 512
 # Tuning on bags costs the square of their points, so it uses about this many.
 _MOST_BAG_POINTS = 4096
+
+
+class Job(NamedTuple):
+    """A final fit.
+
+    Attributes:
+        kernel: The kernel, for the columns of `sample`.
+        settings: The model's own tuned numbers.
+        sample: All the rows.
+        tuning: The rows with their folds, where folds were made.
+        precisions: The precisions to try, cheapest first.
+        scaled: Takes points as the user holds them to the columns of `sample`.
+        seed: For random choices.
+        report: Called with a line of text after each step.
+    """
+
+    kernel: Any
+    settings: dict[str, Any]
+    sample: Sample
+    tuning: Sample
+    precisions: list
+    scaled: Callable[[np.ndarray], np.ndarray]
+    seed: int
+    report: Callable[[str], None]
 
 
 class KernelEstimator(BaseEstimator, abc.ABC):
@@ -62,6 +87,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             groups: A label for each row. Rows of one group never straddle a fold.
         """
         check_settings(self.get_params(deep=False))
+        make_room_for_programs()
         draft = copy.copy(self)
         with progress(type(self).__name__, self.verbose) as report:
             draft._fit(X, y, sample_weight, groups, report)
@@ -70,6 +96,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
 
     @abc.abstractmethod
     def _targets(self, y: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Learn how to encode `y`, and return it `_encoded`."""
+
+    @abc.abstractmethod
+    def _encoded(self, y: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows' targets as an (n, c) array, and their final weights."""
 
     @abc.abstractmethod
@@ -85,44 +115,37 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """Return a criterion just below that of a model that ignores the inputs."""
 
     @abc.abstractmethod
-    def _solve(
-        self,
-        kernel: Any,
-        settings: dict,
-        sample: Sample,
-        precisions: list,
-        report: Callable,
-    ) -> tuple[Any, Any]:
-        """Fit the model in the first of `precisions` that is enough.
+    def _solve(self, job: Job) -> tuple[Any, Any]:
+        """Fit the model in the first of the job's precisions that is enough.
 
         Returns:
             The model, and the precision it needs for predicting.
         """
 
-    @abc.abstractmethod
-    def _compile(
-        self, kernel: Any, settings: dict, sample: Sample, precisions: list
-    ) -> None:
+    def _compile(self, job: Job) -> None:
         """Compile what `_solve` will need for a kernel of this structure."""
 
-    @abc.abstractmethod
     def _outcome(self, model: Any, search: Search) -> tuple[int, str | None]:
         """Return the steps that the fit took, and a remedy if it did not converge."""
+        return int(model.steps), None if model.converged else "Raise max_iter."
 
-    @abc.abstractmethod
     def _failure(self) -> str:
         """Say what to do when the model cannot be solved at all."""
+        return (
+            "The model cannot be fitted with this kernel. Use dtype=None, or check the "
+            "kernel with jaxrk_plus.kern.check_kernel."
+        )
 
     def _settings(self, sample: Sample) -> dict[str, tuple[float, bool]]:
         """Return the model's own tunable numbers, and whether the user gave each."""
         return {}
 
     def _needs_folds(self, groups: Any) -> bool:
-        return True
+        return bool(self.tune)
 
     def _kept(self, model: Any) -> Expansion:
         """Return the part of the model that predictions need."""
-        return model
+        return Expansion(model.features, model.coef, model.bias)
 
     def _refinement(self, sample: Sample) -> Callable[[Candidate], Candidate] | None:
         """Return how the last stage of tuning adds parameters, if it does."""
@@ -161,9 +184,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         self, X: Any, y: Any, sample_weight: Any, groups: Any, report: Callable
     ) -> None:
         inputs = read_inputs(self, X, reset=True)
-        rows_only = np.empty((inputs.length, 0))
-        checks = {"ensure_min_features": 0, **self._y_checks}
-        y = validate_data(copy.copy(self), rows_only, y, **checks)[1]
+        y = self._checked_y(y, inputs.length)
         self._given, layout = self._kernel_for(inputs)
         weights = np.asarray(as_weights(sample_weight, len(y), "sample_weight"), float)
 
@@ -191,7 +212,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             )
 
         mode, tuning = self.tune if self.tune == "auto" else bool(self.tune), sample
-        if mode and self._needs_folds(groups):
+        if self._needs_folds(groups):
             tuning = with_folds(sample, rows, self.cv, y, groups, rng)
         search = Search(
             tuning,
@@ -204,14 +225,21 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             self._loss_by_chance(tuning),
             report,
         )
-        candidate = self._first_candidate(search, mode)
-        if mode:
-            candidate = self._tuned(candidate, search, sample)
+        candidate, seed = self._first_candidate(search, mode), int(rng.integers(2**31))
 
-        kernel = candidate.on(columns)
-        model, dtype = self._solve(
-            kernel, candidate.settings, sample, precisions(kernel, len(sample)), report
-        )
+        def job(candidate: Candidate) -> Job:
+            kernel, scaled = (
+                candidate.on(columns),
+                lambda points: (points - shift) / scale,
+            )
+            chosen = precisions(kernel, len(sample))
+            return Job(
+                kernel, candidate.settings, sample, tuning, chosen, scaled, seed, report
+            )
+
+        if mode:
+            candidate = self._tuned(candidate, search, job)
+        model, dtype = self._solve(job(candidate))
         if not np.isfinite(model.coef).all():
             raise ValueError(self._failure())
         self._predictor = Predictor(self._kept(model), shift, scale, dtype)
@@ -222,6 +250,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         if remedy:
             message = f"The fit did not converge in {self.n_iter_} steps. {remedy}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+    def _checked_y(self, y: Any, n: int) -> np.ndarray:
+        checks = {"ensure_min_features": 0, **self._y_checks}
+        return validate_data(copy.copy(self), np.empty((n, 0)), y, **checks)[1]
 
     def _kernel_for(self, inputs: Inputs) -> tuple[Kernel, Layout]:
         """Return the kernel as the user has given it, with the layout that it fits."""
@@ -238,7 +270,8 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         return in_dtype(kernel, np.float64), layout
 
     def _first_candidate(self, search: Search, mode: bool | str) -> Candidate:
-        strength = search.expectations.start * search.expectations.unit
+        unit, start, _ = search.expectations
+        strength = None if start is None else start * unit
         candidate = fill_gaps(
             self._given, search.sample, search.columns, mode, strength
         )
@@ -255,15 +288,14 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             ),
         )
 
-    def _tuned(self, candidate: Candidate, search: Search, sample: Sample) -> Candidate:
-        refine = self._refinement(sample)
-        final = (refine(candidate) if refine else candidate).on(search.columns)
-        precisions = search.precisions(final, len(sample))
+    def _tuned(
+        self, candidate: Candidate, search: Search, job: Callable[[Candidate], Job]
+    ) -> Candidate:
+        refine = self._refinement(search.sample)
+        final = job(refine(candidate) if refine else candidate)
         with ThreadPoolExecutor(1) as background:
             # Compiling is most of a first fit, and tracing leaves the other cores idle.
-            compiled = background.submit(
-                self._compile, final, candidate.settings, sample, precisions
-            )
+            compiled = background.submit(self._compile, final)
             best = search.run(candidate, self._stages(candidate, search.sample, refine))
             compiled.result()
         if best is None:
@@ -273,6 +305,11 @@ class KernelEstimator(BaseEstimator, abc.ABC):
     def _scores(
         self, X: Any, query: Query = Expansion.__call__, *, jointly: bool = False
     ) -> np.ndarray:
+        inputs = self._read(X)
+        return self._predictor(inputs, query, jointly=jointly)
+
+    def _read(self, X: Any) -> Inputs:
+        """Read inputs of the kind that the model was fitted on."""
         check_is_fitted(self)
         inputs = read_inputs(self, X, reset=False)
         if inputs.kernel is not None:
@@ -280,7 +317,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         elif self._on_bags != isinstance(inputs.layout, Bags):
             fitted = "a list of bags" if self._on_bags else "a table or a vector"
             raise ValueError(f"The model was fitted on {fitted}, so X must be one too.")
-        return self._predictor(inputs, query, jointly=jointly)
+        return inputs
 
 
 def _rounding(kernel: Kernel, points: np.ndarray) -> float:

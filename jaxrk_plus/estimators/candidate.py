@@ -1,5 +1,6 @@
 """A kernel, together with what the user left for the estimator to decide about it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxrk_plus.constraints import Frozen, Positive, constraints_of
+from jaxrk_plus.constraints import Frozen, NonNegative, constraints_of
 from jaxrk_plus.estimators.columns import Columns
 from jaxrk_plus.kern import DotProductKernel, Kernel, StationaryKernel
 from jaxrk_plus.kern.base import map_part_columns, map_parts, part_columns, parts
@@ -22,7 +23,7 @@ class Candidate(eqx.Module):
         standardized: For each part of a kernel, whether its length scale is in units
             of the standardised columns, because the user gave none.
         free: For each parameter of a kernel, whether to tune it.
-        settings: The model's own positive numbers, such as a noise variance.
+        settings: The model's own numbers, such as a noise variance.
         held: The names of the settings that are not to be tuned.
     """
 
@@ -31,7 +32,7 @@ class Candidate(eqx.Module):
     standardized: tuple[bool, ...] = eqx.field(static=True)
     free: tuple[bool, ...] = eqx.field(static=True)
     settings: dict[str, Any] = eqx.field(
-        default_factory=dict, metadata={"constraint": Positive}
+        default_factory=dict, metadata={"constraint": NonNegative}
     )
     held: tuple[str, ...] = eqx.field(static=True, default=())
 
@@ -74,21 +75,34 @@ class Candidate(eqx.Module):
 
     def can_narrow(self) -> bool:
         """Whether we chose the width of some part, and so may choose again."""
-        pairs = zip(parts(self.kernels[0]), self.standardized, strict=True)
-        return any(ours and isinstance(part, StationaryKernel) for part, ours in pairs)
+        return bool(self._our_widths())
 
     def narrowed(self, factor: float) -> "Candidate":
         """Multiply the widths that we chose by `factor`."""
-        flags = iter(self.standardized * len(self.kernels))
+        return self._with_widths(self._our_widths(), lambda width: width * factor)
 
-        def narrow(part: Any) -> Kernel:
-            if not (next(flags) and isinstance(part, StationaryKernel)):
+    def narrowed_to(self, length: float) -> "Candidate":
+        """Set the narrowest width that we chose to `length`, in standard units."""
+        finest = min(self._our_widths(), key=lambda part: np.mean(part.length_scale))
+        return self._with_widths([finest], lambda width: np.full_like(width, length))
+
+    def _our_widths(self) -> list[Any]:
+        pairs = zip(
+            parts(self.kernels), self.standardized * len(self.kernels), strict=True
+        )
+        return [
+            part for part, ours in pairs if ours and isinstance(part, StationaryKernel)
+        ]
+
+    def _with_widths(self, chosen: list, change: Callable) -> "Candidate":
+        def changed(part: Any) -> Kernel:
+            if not any(part is other for other in chosen):
                 return part
             return with_field(
-                part, "length_scale", np.asarray(part.length_scale) * factor
+                part, "length_scale", change(np.asarray(part.length_scale))
             )
 
-        return replace(self, kernels=map_parts(narrow, self.kernels))
+        return replace(self, kernels=map_parts(changed, self.kernels))
 
     def per_class(self, classes: int) -> "Candidate":
         """Give each class its own copy of the kernel."""

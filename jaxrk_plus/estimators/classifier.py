@@ -14,6 +14,8 @@ from jaxrk_plus.estimators.sample import Sample
 class KernelClassifier(ClassifierMixin, KernelEstimator):
     """A classifier whose scores are log probabilities, up to a constant per row."""
 
+    _all_classes: Any = None  # Given where the first rows may lack some.
+
     def predict(self, X: Any) -> np.ndarray:
         """Return the likeliest label of each row."""
         best = self.predict_proba(X).argmax(1)
@@ -34,15 +36,27 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
 
     def _targets(self, y: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         check_classification_targets(y)
-        self.classes_, index = np.unique(y, return_inverse=True)
-        totals = np.bincount(index, weights)
-        factors = self._class_factors(totals)
+        self.classes_ = np.unique(y if self._all_classes is None else self._all_classes)
+        totals = np.bincount(self._numbers(y), weights, len(self.classes_))
+        self._factors = factors = self._class_factors(totals)
         if (present := np.count_nonzero(factors * totals)) < 2:
             raise ValueError(
                 f"y needs two or more classes with positive weight, but has {present} "
                 "class. Check y, sample_weight and class_weight."
             )
-        return np.eye(len(totals))[index], weights * factors[index]
+        return self._encoded(y, weights)
+
+    def _encoded(self, y: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        index = self._numbers(y)
+        return np.eye(len(self.classes_))[index], weights * self._factors[index]
+
+    def _numbers(self, y: Any) -> np.ndarray:
+        labels, index = np.unique(y, return_inverse=True)
+        if stray := set(labels.tolist()) - set(self.classes_.tolist()):
+            raise ValueError(
+                f"y holds {stray}, but the classes are {self.classes_.tolist()}."
+            )
+        return np.searchsorted(self.classes_, labels)[index]
 
     def _loss_by_chance(self, sample: Sample) -> float:
         return 0.95 * float(entr(np.average(sample.targets, 0, sample.weights)).sum())

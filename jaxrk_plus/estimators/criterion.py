@@ -22,6 +22,10 @@ class Criterion(eqx.Module):
     def stopping(self, sample: Sample) -> dict[str, Any]:
         """Return the options of `tune` that say when to stop."""
 
+    def noise(self, settings: dict, loss: float, sample: Sample) -> float:
+        """Return the variance left unexplained in a real target, at a weight of 1."""
+        return 0.0
+
     def leeway(self, settings: dict[str, Array]) -> Any:
         """Return the largest k(x, x) times a row's weight that can be solved with."""
         return 1e6
@@ -32,7 +36,8 @@ class Expectations(NamedTuple):
 
     Attributes:
         unit: The natural size of the kernel's `signal`.
-        start: The `signal` to start from, in that unit.
+        start: The `signal` to start from, in that unit; or `None` if the model has a
+            penalty of its own, and needs no amplitude.
         tie: The deviation among the logarithms of a parameter's copies for each column
             or class.
     """

@@ -1,5 +1,6 @@
 """Heuristics for whatever the user left unsaid about a kernel."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +48,11 @@ def safe_transform(kernel: Kernel, columns: Columns) -> tuple[Any, Any]:
 
 
 def fill_gaps(
-    given: Kernel, sample: Sample, columns: Columns, tune: bool | str, strength: float
+    given: Kernel,
+    sample: Sample,
+    columns: Columns,
+    tune: bool | str,
+    strength: float | None,
 ) -> Candidate:
     """Give `given` the length scales and amplitudes it lacks, and mark what to tune.
 
@@ -56,7 +61,8 @@ def fill_gaps(
         sample: The training rows.
         columns: Their columns.
         tune: The estimator's setting.
-        strength: The `signal` that a new amplitude is to give.
+        strength: The `signal` that a new amplitude is to give. With `None`, only the
+            terms of a sum get one, for a total of 1.
     """
     width, damping = len(columns.centre), np.array(DAMPING if tune else 0.0)
     few = replace(sample, folds=None).subset(_ROWS)
@@ -69,14 +75,17 @@ def fill_gaps(
             len(j) > 0 and _lacks_unit(p) for p, j in part_columns(term, width)
         )
 
+    earlier: Counter = Counter()
+
     def on_columns(part: Any, seen: np.ndarray) -> Kernel:
         if isinstance(part, FeatureMapKernel):
             return _with_feature_scales(part, points[:, seen])
-        return (
-            _with_scale(part, pdist(standard[:, seen], "sqeuclidean"))
-            if len(seen)
-            else part
-        )
+        if not len(seen):
+            return part
+        # Like terms that started alike would have equal gradients, and stay alike.
+        kind = type(part), seen.tobytes(), _lacks_unit(part)
+        stretch, earlier[kind] = 36 ** earlier[kind], earlier[kind] + 1
+        return _with_scale(part, stretch * pdist(standard[:, seen], "sqeuclidean"))
 
     def plain(term: Kernel, filled: Kernel) -> Kernel:
         return Candidate((filled,), damping, flags(term), ()).on(columns)
@@ -94,7 +103,7 @@ def fill_gaps(
             raise ValueError(
                 f"kernel must give a finite k(x, x) ≥ 0 on X, unlike {term!r}."
             )
-        return strength * share / (size or 1) * filled
+        return (strength or 1) * share / (size or 1) * filled
 
     with jax.enable_x64():
         kernel = map_part_columns(on_columns, given, width)
@@ -104,7 +113,8 @@ def fill_gaps(
             )
             kernel = _replaced(kernel, outer, _with_scale(outer, squared))
         # Untuned, a kernel that has its length scales is taken exactly as written.
-        if tune or any(map(_lacks_unit, parts(given))):
+        wanted = strength is not None or isinstance(given, SumKernel)
+        if wanted and (tune or any(map(_lacks_unit, parts(given)))):
             kernel = with_amplitudes(given, kernel, 1.0)
     unsaid = added_since(kernel, given if tune == "auto" else None)
     return Candidate(

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from sklearn.utils import check_random_state
 
 from jaxrk_plus._arrays import as_count, in_dtype
+from jaxrk_plus.estimators.base import Job
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.regressor import KernelRegressor
@@ -150,6 +151,8 @@ class GPRegressor(KernelRegressor):
         return self.normalize_y
 
     def _needs_folds(self, groups: Any) -> bool:
+        if not self.tune:
+            return False
         implied = groups is not None or not isinstance(self.cv, Integral)
         if groups is not None and self.criterion in ("evidence", "loo"):
             raise ValueError(
@@ -162,13 +165,16 @@ class GPRegressor(KernelRegressor):
 
     def _expectations(self, sample: Sample) -> Expectations:
         gpr.require_room(len(sample), self._precisions(0.0, len(sample))[0])
-        variance = np.average(sample.targets**2, 0, sample.weights).mean() or 1.0
-        return Expectations(variance * sample.weights.mean(), 1.0, tie=2.0)
+        return Expectations(np.mean(sample.targets**2) or 1.0, 1.0, tie=2.0)
 
     def _settings(self, sample: Sample) -> dict[str, tuple[float, bool]]:
         if self.noise is not None:
             return {"noise": (self.noise, True)}
-        return {"noise": (_FIRST_NOISE * self._expectations(sample).unit, False)}
+        return {"noise": (_FIRST_NOISE * self._all_noise(sample), False)}
+
+    def _all_noise(self, sample: Sample) -> float:
+        """The noise that would explain the targets by itself."""
+        return self._expectations(sample).unit * np.exp(np.log(sample.weights).mean())
 
     def _precisions(self, rounding: float, rows: int) -> list[Any]:
         # An evidence is a sum over all rows, which float32 gets wrong by whole nats.
@@ -180,17 +186,19 @@ class GPRegressor(KernelRegressor):
         # With constant targets there is nothing to learn, and no bound on the evidence.
         if not (refine or candidate.tunes_anything()) or not np.any(sample.targets):
             return []
-        sizes = [min(len(sample), self._most_tuned(sample) or _MOST_ROWS)]
-        while sizes[0] > 640:
-            sizes.insert(
-                0, 256 if sizes[0] <= 1280 else 1024 if sizes[0] <= 4096 else 4096
-            )
-        plan = [Stage(rows, rehearsal=rows < sizes[-1]) for rows in sizes]
+        last = min(len(sample), self._most_tuned(sample) or _MOST_ROWS)
+        rehearsals = [
+            Stage(n, rehearsal=True) for n in (256, 1024, 4096) if 2.5 * n < last
+        ]
+        plan = [*rehearsals, Stage(last)]
         return [plan[0]._replace(prepare=refine), *plan[1:]] if refine else plan
 
-    def _tuned(self, candidate: Candidate, search: Search, sample: Sample) -> Candidate:
-        with one_blas_thread() if len(sample) <= 2048 else nullcontext():
-            return super()._tuned(candidate, search, sample)
+    def _tuned(self, candidate: Candidate, search: Search, job: Callable) -> Candidate:
+        with one_blas_thread() if len(search.sample) <= 2048 else nullcontext():
+            return super()._tuned(candidate, search, job)
+
+    def _kept(self, model: Any) -> gpr.GaussianProcess:
+        return model
 
     def _criterion(self, rows: int, dtype: Any) -> Criterion:
         return _Density(
@@ -198,31 +206,20 @@ class GPRegressor(KernelRegressor):
         )
 
     def _loss_by_chance(self, sample: Sample) -> float:
-        variance = self._expectations(sample).unit
+        variance = self._all_noise(sample)
         return sample.targets.shape[1] * (
             np.log(2 * np.pi * np.e * variance) / 2 - 0.05
         )
 
-    def _compile(
-        self, kernel: Any, settings: dict, sample: Sample, precisions: list
-    ) -> None:
-        with jax.enable_x64(precisions[0] == np.float64):
+    def _compile(self, job: Job) -> None:
+        with jax.enable_x64(job.precisions[0] == np.float64):
             program: Any = _posterior
-            program.lower(*_inputs(kernel, settings, sample, precisions[0])).compile()
+            program.lower(*_inputs(job)).compile()
 
-    def _solve(
-        self,
-        kernel: Any,
-        settings: dict,
-        sample: Sample,
-        precisions: list,
-        report: Callable,
-    ) -> tuple[Any, Any]:
-        (dtype,), self.noise_ = precisions, float(settings["noise"])
+    def _solve(self, job: Job) -> tuple[Any, Any]:
+        (dtype,), self.noise_ = job.precisions, float(job.settings["noise"])
         with jax.enable_x64(dtype == np.float64):
-            model = jax.device_get(
-                _posterior(*_inputs(kernel, settings, sample, dtype))
-            )
+            model = jax.device_get(_posterior(*_inputs(job)))
         if not model.converged:
             raise np.linalg.LinAlgError(self._failure())
         self.log_evidence_ = float(model.log_evidence)
@@ -240,11 +237,10 @@ class GPRegressor(KernelRegressor):
         )
 
 
-def _inputs(kernel: Any, settings: dict, sample: Sample, dtype: Any) -> tuple:
-    return (
-        in_dtype(kernel, dtype),
-        np.array(settings["noise"], dtype),
-        sample.padded(dtype),
+def _inputs(job: Job) -> tuple:
+    (dtype,) = job.precisions
+    return *in_dtype((job.kernel, job.settings["noise"]), dtype), job.sample.padded(
+        dtype
     )
 
 
@@ -307,6 +303,9 @@ class _Density(Criterion):
     def stopping(self, sample: Sample) -> dict[str, Any]:
         atol = max(self.gain / len(sample), 100 * np.finfo(sample.weights.dtype).eps)
         return {"tol": 0.0, "atol": atol, "max_iter": self.max_iter}
+
+    def noise(self, settings: dict, loss: float, sample: Sample) -> float:
+        return float(settings["noise"])
 
     def leeway(self, settings: dict) -> Any:
         return settings["noise"] * (1e10 if jax.enable_x64.value else 1e4)

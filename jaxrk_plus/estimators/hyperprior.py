@@ -63,9 +63,9 @@ def precision_barrier(kernel: Any, sample: Sample, leeway: Any) -> Float[Array, 
 
 @eqx.filter_jit
 def signal(kernel: Any, sample: Sample) -> Float[Array, ""]:
-    """How much scores vary among the rows under the prior, times the mean weight.
+    """How much scores vary among the rows under the prior, times their mean count.
 
-    The weight belongs here because a fit sees only its product with the amplitude.
+    That belongs here because a classifier sees only its product with the amplitude.
     """
     if not sample.layout.plain:
         variances = sample.features(kernel).diag_inner()
@@ -76,4 +76,4 @@ def signal(kernel: Any, sample: Sample) -> Float[Array, ""]:
         values = kernel.paired(jnp.vstack([x, y, x]), jnp.vstack([x, y, y]))
         shares = np.array([[0.5], [0.5], [-0.9999]], values.dtype)
         variances = shares * values.reshape(3, -1)
-    return jnp.sum(sample.weights * variances) / jnp.sign(sample.weights).sum()
+    return jnp.sum(sample.counts * variances) / jnp.sign(sample.weights).sum()

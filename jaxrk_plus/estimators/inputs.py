@@ -46,5 +46,11 @@ def read_inputs(estimator: Any, X: Any, *, reset: bool) -> Inputs:
 def _holds_bags(X: Any) -> bool:
     """Whether the items of `X` are tables themselves."""
     if isinstance(X, list | tuple) or getattr(X, "ndim", 2) in (1, 3):
-        return np.ndim(next(iter(X), 0)) == 2
+        axes = np.ndim(next(iter(X), 0))
+        if axes == 1 and len({np.size(row) for row in X}) > 1:
+            raise ValueError(
+                "The rows of X differ in length. If each is a bag of numbers, make it "
+                "a column with reshape(-1, 1)."
+            )
+        return axes == 2
     return False

@@ -196,6 +196,15 @@ def kernel_of(vector: Any, column: int | None = None) -> Kernel:
     return ColumnKernel(vector.k, range(column, column + vector.n_columns))
 
 
+def in_space_of(features: Any, points: Any, layout: Layout) -> Vec:
+    """Return new inputs as a vector in the space of `features`."""
+    if layout.plain:
+        return features.embed(points)
+    if isinstance(layout, Bags) and isinstance(features.insp_pts, Vec):
+        layout = Nested(inner=layout)
+    return layout.vector(kernel_of(features), points)
+
+
 def take_apart(vector: Any, shared: bool = False) -> tuple[Points, Layout]:
     """Return the points of `vector`, and the layout that makes it from `kernel_of` it.
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrk_plus._arrays import in_dtype
-from jaxrk_plus.estimators.base import SMALL_ROWS
+from jaxrk_plus.estimators.base import SMALL_ROWS, Job
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.classifier import KernelClassifier
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
@@ -18,7 +18,7 @@ from jaxrk_plus.estimators.search import FIRST_ROWS
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.linalg import default_tol
 from jaxrk_plus.models import klr
-from jaxrk_plus.rkhs import Expansion, gram_operator
+from jaxrk_plus.rkhs import gram_operator
 
 # Above this many rows, Newton's method comes back to report every few steps.
 _LONG_FIT = 8192
@@ -123,34 +123,24 @@ class KernelLogisticRegression(KernelClassifier):
             len(self.classes_)
         )
 
-    def _compile(
-        self, kernel: Any, settings: dict, sample: Sample, precisions: list
-    ) -> None:
-        if len(sample) <= _LONG_FIT:
-            dtype = self._fine_enough(precisions)[0]
+    def _compile(self, job: Job) -> None:
+        if len(job.sample) <= _LONG_FIT:
+            dtype = self._fine_enough(job.precisions)[0]
             with jax.enable_x64(dtype == np.float64):
-                inputs = self._inputs(kernel, sample, dtype)
+                inputs = self._inputs(job.kernel, job.sample, dtype)
                 program: Any = _newton
                 program.lower(*inputs, None, np.array(0), "auto").compile()
 
-    def _solve(
-        self,
-        kernel: Any,
-        settings: dict,
-        sample: Sample,
-        precisions: list,
-        report: Callable,
-    ) -> tuple[Any, Any]:
-        for dtype in self._fine_enough(precisions):
+    def _solve(self, job: Job) -> tuple[Any, Any]:
+        for dtype in self._fine_enough(job.precisions):
             with jax.enable_x64(dtype == np.float64):
-                model = self._run(report, *self._inputs(kernel, sample, dtype))
+                model = self._run(
+                    job.report, *self._inputs(job.kernel, job.sample, dtype)
+                )
             if model.converged:
                 break
         # A fit averages rounding errors away, but a prediction does not.
-        return model, precisions[-1] if model.noise > 1e-3 else dtype
-
-    def _kept(self, model: Any) -> Expansion:
-        return Expansion(model.features, model.coef, model.bias)
+        return model, job.precisions[-1] if model.noise > 1e-3 else dtype
 
     def _outcome(self, model: Any, search: Any) -> tuple[int, str | None]:
         remedy = _STALLED if model.stalled else "Raise max_iter."

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.estimators.inputs import Inputs
-from jaxrk_plus.estimators.layout import Bags, Layout, Nested, kernel_of
+from jaxrk_plus.estimators.layout import Bags, Layout, in_space_of, kernel_of
 from jaxrk_plus.kern.base import check_domain
 from jaxrk_plus.rkhs import Expansion, Vec
 
@@ -41,11 +41,7 @@ class Predictor(eqx.Module):
     ) -> Float[np.ndarray, "m ..."]:
         """Answer `query` in batches or, if the rows interact, for all at once."""
         dtype, (points, layout, count, _) = self.expansion.coef.dtype, inputs
-        limit = np.finfo(dtype).max
-        with np.errstate(over="ignore"):
-            points = np.clip((points - self.shift) / self.scale, -limit, limit)
-        first = jax.tree.leaves(self.expansion.features, _is_vector)[0]
-        check_domain(kernel_of(first), points)
+        points = self.scaled(points)
         if jointly or not (layout.plain or isinstance(layout, Bags)):
             batches = [(points, layout)]
         else:
@@ -63,6 +59,15 @@ class Predictor(eqx.Module):
             )
         return results
 
+    def scaled(self, points: np.ndarray) -> np.ndarray:
+        """Check `points`, and take them to the columns that the model was fitted on."""
+        limit = np.finfo(self.expansion.coef.dtype).max
+        with np.errstate(over="ignore"):
+            points = np.clip((points - self.shift) / self.scale, -limit, limit)
+        first = jax.tree.leaves(self.expansion.features, _is_vector)[0]
+        check_domain(kernel_of(first), points)
+        return points
+
 
 def _batches(points: np.ndarray, layout: Layout, count: int) -> list[tuple]:
     def batch(index: np.ndarray) -> tuple:
@@ -76,15 +81,13 @@ def _batches(points: np.ndarray, layout: Layout, count: int) -> list[tuple]:
 
 
 @eqx.filter_jit
-def _answer(query: Query, model: Expansion, points: Array, layout: Layout) -> Array:
-    def embedded(features: Any) -> Vec:
-        if layout.plain:
-            return features.embed(points)
-        nested = isinstance(layout, Bags) and isinstance(features.insp_pts, Vec)
-        whole = Nested(inner=layout) if nested else layout
-        return whole.vector(kernel_of(features), points)
-
-    return query(model, jax.tree.map(embedded, model.features, is_leaf=_is_vector))
+def _answer(query: Query, model: Expansion, points: Any, layout: Layout) -> Array:
+    queries = jax.tree.map(
+        lambda features: in_space_of(features, points, layout),
+        model.features,
+        is_leaf=_is_vector,
+    )
+    return query(model, queries)
 
 
 def _is_vector(node: Any) -> bool:

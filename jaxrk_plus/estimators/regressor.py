@@ -24,11 +24,18 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
         if self._standardizes():
             # Dividing by the extent first keeps the squares of any unit in range.
             used = outputs[weights > 0]
-            extent = np.where(np.ptp(used, axis=0) > 0, np.ptp(used, axis=0), 1)
+            extent = np.where(
+                np.ptp(used, axis=0) > 0, np.ptp(used, axis=0), abs(used[0])
+            )
+            extent[extent == 0] = 1
             mean, deviation = standardization(
                 (used - used[0]) / extent, weights[weights > 0], np
             )
             self._y_shift, self._y_scale = used[0] + mean * extent, deviation * extent
+        return self._encoded(y, weights)
+
+    def _encoded(self, y: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        outputs = np.asarray(as_outputs(y, len(y), len(self._y_scale)), float)
         return (outputs - self._y_shift) / self._y_scale, weights
 
     def _standardizes(self) -> bool:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxrk_plus._arrays import in_dtype
+from jaxrk_plus._arrays import bucket, in_dtype
 from jaxrk_plus.estimators.layout import Layout
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.models import Folds
@@ -22,8 +22,8 @@ class Repeats(NamedTuple):
 
     Attributes:
         scatter: The weighted sum of the squared differences from the mean target.
-        observations: How many separate observations the row stands for: 1 if all its
-            targets were equal, and so are taken for copies.
+        observations: How many rows were merged; or 1 if all their targets were equal,
+            and they are taken for copies.
     """
 
     scatter: Float[np.ndarray, " n"]
@@ -42,6 +42,11 @@ class Sample(eqx.Module):
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    @property
+    def counts(self) -> Any:
+        """How much each row counts. A real target's weight is only its precision."""
+        return self.weights if self.repeats is None else (self.weights > 0) * 1.0
 
     def features(self, kernel: Kernel | tuple[Kernel, ...]) -> Any:
         """Return the rows as an RKHS vector, or as one for each of several kernels."""
@@ -77,7 +82,7 @@ class Sample(eqx.Module):
     def padded(self, dtype: Any) -> "Sample":
         """Add rows of weight zero up to a common size, so that programs are reused."""
         n = len(self)
-        size = n + -n % max(64, 2 ** (n.bit_length() - 6))
+        size = bucket(n)
         inputs, weights = self.layout.padded(self.points, n, size), np.pad(
             self.weights, (0, size - n)
         )
@@ -126,12 +131,14 @@ def merge_rows(
 
 def repeats_of(sample: Sample, rows: Rows) -> Repeats:
     """Measure how the real targets of `rows` differ where `sample` has merged them."""
+    if len(rows.place) == len(sample):
+        return Repeats(np.zeros(len(sample)), np.ones(len(sample)))
     distinct = np.unique(np.column_stack([rows.place, rows.targets]), axis=0)
     counts = np.bincount(distinct[:, 0].astype(int))
     squares = ((rows.targets - sample.targets[rows.place]) ** 2).sum(1)
     return Repeats(
         np.bincount(rows.place, rows.weights * squares) * (counts > 1),
-        np.where(counts > 1, np.maximum(sample.weights, counts), 1.0),
+        np.where(counts > 1, np.bincount(rows.place), 1.0),
     )
 
 

@@ -1,7 +1,7 @@
 """Choosing a kernel: cheaply on a few rows first, then on more."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.columns import Columns
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.hyperprior import default_penalty, precision_barrier
+from jaxrk_plus.estimators.neighbours import Neighbours
 from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.tuning import History, tune
 
@@ -64,6 +65,7 @@ class _Found(NamedTuple):
     candidate: Candidate
     loss: float
     history: History
+    finished: bool
 
 
 @dataclass
@@ -102,23 +104,51 @@ class Search:
 
     def run(self, candidate: Candidate, plan: list[Stage]) -> Candidate | None:
         """Return the last stage's best candidate, or `None` if none is solvable."""
+        origin = candidate
         for number, stage in enumerate(plan):
-            start = stage.prepare(candidate)
+            start, origin = stage.prepare(candidate), stage.prepare(origin)
             if (best := self._descend(start, stage)) is None:
                 return None
-            if number == 0 and start.can_narrow():
-                best = self._looked_closer(start, stage, best)
+            if start.can_narrow():
+                if number == 0 and best.loss > self.loss_by_chance:
+                    # Structure finer than the first kernel looks like none at all.
+                    closer = (start.narrowed(factor) for factor in (0.25, 0.06))
+                    best = self._retried(closer, stage, best, self.loss_by_chance)
+                best = self._retried(
+                    self._finer(origin, stage, best), stage, best, np.inf
+                )
             candidate, self.loss = best.candidate, best.loss
+            self.converged = best.finished
         return candidate
 
-    def _looked_closer(self, start: Candidate, stage: Stage, best: _Found) -> _Found:
-        """Structure finer than the first kernel looks like none at all."""
-        if best.loss > self.loss_by_chance:
-            clearly_better = min(self.loss_by_chance, best.loss - 0.05 * abs(best.loss))
-            for factor in (0.25, 0.06):
-                closer = self._descend(start.narrowed(factor), stage)
-                if closer is not None and closer.loss < clearly_better:
-                    return closer
+    def _finer(self, origin: Candidate, stage: Stage, best: _Found) -> list[Candidate]:
+        """Return a narrow start if `best` takes for noise what neighbours agree on."""
+        if (
+            self.sample.repeats is None
+            or not self.sample.layout.plain
+            or stage.rows < 8
+        ):
+            return []
+        sample = self.sample.subset(stage.rows)
+        near = Neighbours.of(sample, self.columns.lengths(origin.damping))
+        criterion = self.criterion(stage.rows, np.float64)
+        if (
+            near.distance > 0
+            and criterion.noise(best.candidate.settings, best.loss, sample) > near.noise
+        ):
+            return [origin.narrowed_to(4 * near.distance)]
+        return []
+
+    def _retried(
+        self, starts: Iterable[Candidate], stage: Stage, best: _Found, at_most: float
+    ) -> _Found:
+        """Return the first result from `starts` that is clearly better, or `best`."""
+        for start in starts:
+            found = self._descend(start, stage)
+            if found and found.loss < min(
+                at_most, best.loss - max(0.05 * abs(best.loss), 0.01)
+            ):
+                return found
         return best
 
     def _descend(self, start: Candidate, stage: Stage) -> _Found | None:
@@ -135,7 +165,7 @@ class Search:
         sample, criterion = self.sample.subset(stage.rows), self.criterion(
             stage.rows, dtype
         )
-        weights = sample.weights / sample.weights.max()
+        weights = sample.counts / sample.counts.max()
         effective_rows = np.array(weights.sum() ** 2 / (weights**2).sum())
         sample = sample.padded(dtype)
         options = criterion.stopping(sample)
@@ -171,8 +201,8 @@ class Search:
         self.history["loss"] += history.losses
         self.history["rows"] += [stage.rows] * len(seen)
         self.history["kernel"] += [c.on(self.raw_columns) for c in seen]
-        self.converged = history.converged or len(seen) < options["max_iter"]
-        return _Found(seen[history.best], float(history.state[1]), history)
+        finished = history.converged or len(seen) < options["max_iter"]
+        return _Found(seen[history.best], float(history.state[1]), history, finished)
 
 
 class _Prior(NamedTuple):

@@ -25,6 +25,14 @@ def _size(value: Any) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < np.inf
 
 
+def _each(value: Any, allowed: Callable[[Any], bool]) -> bool:
+    return (
+        np.ndim(value) <= 1
+        and np.size(value) > 0
+        and all(map(allowed, np.ravel(value).tolist()))
+    )
+
+
 def _splits(value: Any) -> bool:
     splits = hasattr(value, "split") or isinstance(value, Iterable)
     return splits and not isinstance(value, str)
@@ -59,6 +67,33 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "'auto', 'evidence', 'loo' or 'cv'",
         lambda v: v in ("auto", "evidence", "loo", "cv"),
     ),
+    "n_centers": (
+        "None, a positive count or several",
+        lambda v: v is None or _each(v, lambda m: _count(m, 1)),
+    ),
+    "ridge": (
+        "None, a number that is not negative, or several",
+        lambda v: v is None or _each(v, _size),
+    ),
+    "centers": (
+        "'uniform', 'pivoted', 'leverage', 'kmeans' or the centres",
+        lambda v: (
+            v in ("uniform", "pivoted", "leverage", "kmeans")
+            if isinstance(v, str)
+            else hasattr(v, "__len__")
+        ),
+    ),
+    "error": (
+        "'rmse', 'misclassification' or a function",
+        lambda v: v in ("rmse", "misclassification") or callable(v),
+    ),
+    "stopping": (
+        "None, 'simple', 'averaged', 'median', 'linear' or a function",
+        lambda v: v in (None, "simple", "averaged", "median", "linear") or callable(v),
+    ),
+    "fit_intercept": ("True or False", _flag),
+    "training_error": ("True or False", _flag),
+    "refit": ("True or False", _flag),
     "dtype": (
         "None, 'float32' or 'float64'",
         lambda v: v in (None, "float32", "float64", np.float32, np.float64),

@@ -36,18 +36,22 @@ def with_folds(
         numbers = _group_numbers(groups, len(y))[rows.origin]
         unit = _linked(rows.place, numbers)
 
-    if _coincide(sample, rows, unit):
-        drawn = _draw(rows, len(sample), rng)
-        weight = min(rows.weights.sum() / len(drawn), 1.0)
-        sample = sample.take(rows.place[drawn], np.full(len(drawn), weight))
-        sample, leader = replace(sample, targets=rows.targets[drawn]), drawn
+    chained = len(rows.place) > len(sample) and np.bincount(unit).max() > 0.8 * len(
+        unit
+    )
+    separate = _draws if sample.repeats is None else _replicates
+    if (apart := separate(sample, rows, chained, rng)) is not None:
+        leader, weights = apart
+        sample = replace(
+            sample.take(rows.place[leader], weights), targets=rows.targets[leader]
+        )
         if sample.repeats is not None:
             sample = replace(
-                sample, repeats=Repeats(0 * sample.weights, 1 + 0 * sample.weights)
+                sample, repeats=Repeats(0 * weights, np.ones_like(weights))
             )
-        unit = np.arange(len(drawn))
+        unit = np.arange(len(leader))
         if groups is not None:
-            unit = _linked(unit, numbers[drawn])
+            unit = _linked(unit, numbers[leader])
     else:
         leader = _one_of_each(unit[rows.place], rows.weights, rng)[unit]
 
@@ -66,28 +70,39 @@ def with_folds(
     return replace(sample, folds=folds)
 
 
-def _coincide(sample: Sample, rows: Rows, unit: np.ndarray) -> bool:
-    """Whether equal rows are separate observations of discrete inputs, not copies.
+def _draws(
+    sample: Sample, rows: Rows, chained: bool, rng: np.random.Generator
+) -> tuple[Int[np.ndarray, " m"], np.ndarray] | None:
+    """Return a row for each unit of weight, if equal inputs are separate observations.
 
     New rows will then repeat these, and holding out all of one value would tune for
-    categories never seen. Copies cannot disagree about the target, make up a small
-    table with high counts, or chain most groups together.
+    categories never seen. Copies cannot disagree about the class, make up a small
+    table with high counts, or have `chained` most groups together.
     """
-    differs = np.any(~np.isclose(rows.targets, sample.targets[rows.place]), 1)
-    disagree = rows.weights[differs].sum() > 0.1 * rows.weights.sum()
-    small_table = len(sample) <= 32 and sample.weights.mean() >= 10
-    chained = len(rows.place) > len(sample) and np.bincount(unit).max() > 0.8 * len(
-        unit
-    )
-    return bool(disagree or small_table or chained)
-
-
-def _draw(rows: Rows, least: int, rng: np.random.Generator) -> Int[np.ndarray, " m"]:
-    """Pick a row for each unit of weight, evenly, whatever order they came in."""
     order, total = np.lexsort([*rows.targets.T, rows.place]), rows.weights.sum()
-    count = max(min(round(total), _MOST_DRAWS), least)
+    differs = np.any(~np.isclose(rows.targets, sample.targets[rows.place]), 1)
+    small_table = len(sample) <= 32 and sample.weights.mean() >= 10
+    if not (rows.weights[differs].sum() > 0.1 * total or small_table or chained):
+        return None
+    count = max(min(round(total), _MOST_DRAWS), len(sample))
     marks = (np.arange(count) + rng.uniform(0.1, 0.9, count)) * total / count
-    return rng.permutation(at_marks(order, rows.weights, marks))
+    drawn = rng.permutation(at_marks(order, rows.weights, marks))
+    return drawn, np.full(count, min(total / count, 1.0))
+
+
+def _replicates(
+    sample: Sample, rows: Rows, chained: bool, rng: np.random.Generator
+) -> tuple[Int[np.ndarray, " m"], np.ndarray] | None:
+    """Like `_draws` for real targets, whose weights are not counts: distinct rows."""
+    assert sample.repeats is not None
+    observations = sample.repeats.observations
+    if observations[observations > 1].sum() <= 0.1 * observations.sum() and not chained:
+        return None
+    _, first, inverse = np.unique(
+        np.column_stack([rows.place, rows.targets]), True, True, axis=0
+    )
+    order = rng.permutation(len(first))
+    return first[order], np.bincount(inverse, rows.weights)[order]
 
 
 def _one_of_each(

@@ -204,18 +204,18 @@ def map_part_columns(
 def read_points(kernel: Kernel, value: Any, name: str) -> Float[Array, "n d"]:
     """Return `value` as a JAX array of points, if `kernel` can be trusted on them."""
     points = as_points(value, name)
+    if not isinstance(points, jax.Array):
+        dtype = jax.dtypes.canonicalize_dtype(points.dtype)
+        if dtype != points.dtype and float32_error(kernel, points) > 1e-3:
+            raise ValueError(
+                f"{name} needs more precision than float32: rounding would move points "
+                "by a visible part of the kernel's length scale. Subtract the columns' "
+                "means first, or work inside `with jax.enable_x64():`."
+            )
+        points = points.astype(dtype, copy=False)
     if not is_traced(points):
         check_domain(kernel, np.asarray(points))
-    if isinstance(points, jax.Array):
-        return points
-    dtype = jax.dtypes.canonicalize_dtype(points.dtype)
-    if dtype != points.dtype and float32_error(kernel, points) > 1e-3:
-        raise ValueError(
-            f"{name} needs more precision than float32: rounding would move points by "
-            "a visible part of the kernel's length scale. Subtract the columns' means "
-            "first, or work inside `with jax.enable_x64():`."
-        )
-    return jax.device_put(points.astype(dtype, copy=False))
+    return points if isinstance(points, jax.Array) else jax.device_put(points)
 
 
 def check_domain(kernel: Kernel, points: np.ndarray) -> None:

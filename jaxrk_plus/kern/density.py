@@ -41,6 +41,17 @@ class DensityKernel(StationaryKernel):
         """Return the square root of `var`."""
         return jnp.sqrt(self.var(d))
 
+    def check_points(self, points: np.ndarray) -> None:
+        height = self.log_height(jnp.zeros((1, max(points.shape[1], 1))))
+        if not is_traced(height) and abs(height) > -0.8 * np.log(
+            np.finfo(points.dtype).tiny
+        ):
+            raise ValueError(
+                f"The density's height, exp({height:.0f}), is out of range in "
+                f"{points.dtype}. Rescale the columns, work inside `with "
+                "jax.enable_x64():`, or use GaussianKernel, whose height is 1."
+            )
+
     def pairwise(self, x: Array, y: Array) -> Array:
         return jnp.exp(self.log_height(x)) * super().pairwise(x, y)
 

@@ -89,10 +89,14 @@ def _lanczos(gram: Gram, count: int) -> tuple[Array, Array]:
     def restart(state: tuple) -> tuple:
         empty = jnp.zeros((n, _DEPTH * width), dtype)
         basis, images, _ = lax.fori_loop(0, _DEPTH, extend, (empty, empty, state[1]))
-        values, mix = _top(matmul(basis.T, images), width)
+        small = matmul(basis.T, images)
+        values, mix = _top(small, width)
         vectors = matmul(basis, mix)
         errors = jnp.linalg.norm(matmul(images, mix) - values * vectors, axis=0)
-        return values, vectors, errors[:count].max() - tol * values[0], state[3] + 1
+        # Its asymmetry shows the matrix's own rounding, which no iteration removes.
+        rounding = 4 * jnp.sqrt(n * jnp.mean((small - small.T) ** 2))
+        limit = jnp.clip(rounding, tol * values[0], 1e-2 * values[0])
+        return values, vectors, errors[:count].max() - limit, state[3] + 1
 
     values, vectors, excess, _ = lax.while_loop(
         lambda state: (state[2] > 0) & (state[3] < _MOST_RESTARTS),

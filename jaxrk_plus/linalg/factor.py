@@ -36,6 +36,10 @@ class Cholesky(eqx.Module):
         """Return $L^{-1}b$."""
         return jax.scipy.linalg.solve_triangular(self.factor, b, lower=True)
 
+    def unwhiten(self, b: Float[Array, "*batch n k"]) -> Float[Array, "*batch n k"]:
+        r"""Return $L^{-\top}b$."""
+        return jax.scipy.linalg.solve_triangular(self.factor, b, "T", lower=True)
+
     def inverse(self) -> Float[Array, "n n"]:
         """Return $A^{-1}$, where its entries themselves are wanted."""
         return inverse_from_factor(self.factor)
@@ -143,7 +147,7 @@ def _pivots(
 ) -> tuple[Int[Array, " r"], Bool[Array, " r"]]:
     diagonal = gram.diag()
     noise = (16 + rank) * jnp.finfo(diagonal.dtype).eps * diagonal.max()
-    draws = None if key is None else jax.random.uniform(key, (rank,), diagonal.dtype)
+    draws = None if key is None else jax.random.uniform(key, (rank,), jnp.float32)
 
     def pick(state: tuple[Array, Array], j: Array) -> tuple[tuple, tuple]:
         rows, left = state

@@ -42,7 +42,15 @@ def product(
     mirrored = y is None and left is right
     left = Identity(len(x)) if left is None else left
     right = Identity(len(x if y is None else y)) if right is None else right
-    return _product(pairwise, x, y, left, right, tile or _usual_tile(x), mirrored)
+    if tile is None:
+        tile = _usual_tile(x)
+        # A result that is only a few tiles is quicker made whole than pieced together.
+        whole = (
+            y is not None and isinstance(left, Identity) and isinstance(right, Identity)
+        )
+        if whole and len(left) * len(right) <= 2 * tile**2:
+            tile = max(len(left), len(right), 1)
+    return _product(pairwise, x, y, left, right, tile, mirrored)
 
 
 @eqx.filter_jit

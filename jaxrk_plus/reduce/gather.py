@@ -57,13 +57,13 @@ class Repeat(Gather):
     times: int = eqx.field(static=True)
 
     def __init__(self, times: int) -> None:
-        self.times = as_count(times, "times")
+        self.times = as_count(times, "times", least=0)
 
     def new_len(self, n: int) -> int:
         return n * self.times
 
     def sources(self, n: int) -> Array:
-        return jnp.arange(n * self.times) // self.times
+        return jnp.arange(n * self.times) // max(self.times, 1)
 
 
 class TileView(Gather):

@@ -56,10 +56,14 @@ class BalancedRed(GroupReduce):
     """Sums, or averages, consecutive blocks of `points_per_split` elements."""
 
     points_per_split: int = eqx.field(static=True)
-    average: bool = eqx.field(default=False, static=True)
+    average: bool = eqx.field(static=True)
+
+    def __init__(self, points_per_split: int, average: bool = False) -> None:
+        self.points_per_split = as_count(points_per_split, "points_per_split")
+        self.average = bool(average)
 
     def new_len(self, n: int) -> int:
-        if self.points_per_split < 1 or n % self.points_per_split:
+        if n % self.points_per_split:
             raise ValueError(
                 f"Cannot split {n} elements into blocks of {self.points_per_split}. "
                 "Use SparseReduce for blocks of different sizes."
@@ -170,6 +174,8 @@ class SparseReduce(GroupReduce):
             The distinct labels in sorted order, their counts, and the reduction.
         """
         array = np.asarray(labels)
+        if array.ndim > 1 and array.dtype == object:  # A frame of mixed columns.
+            array = array.astype(str)
         names, group, counts = np.unique(
             array, False, True, True, axis=0 if array.ndim > 1 else None
         )

@@ -17,12 +17,13 @@ from jaxrk_plus.reduce.linear import (
     Center,
     DiagonalReduce,
     LinearReduce,
+    NoReduce,
     Prefactors,
     Scale,
 )
 
 # Up to this many outputs, a dense matrix is quicker than summing groups.
-_NARROW = 32
+NARROW = 32
 
 
 class Plan(NamedTuple):
@@ -66,7 +67,7 @@ def terms(reductions: Sequence[Reduce], n: int, *, norms: bool = False) -> list[
     sizes = lengths(reductions, n)
     for i, step in enumerate(reductions):
         before, after = reductions[:i], reductions[i + 1 :]
-        if min(sizes) <= _NARROW or any(isinstance(s, LinearReduce) for s in after):
+        if min(sizes) <= NARROW or any(isinstance(s, LinearReduce) for s in after):
             continue
         if not (norms or min(sizes[i + 1 :]) < sizes[i]):
             continue
@@ -87,14 +88,14 @@ def plan(points: Float[Array, "n d"], reductions: Sequence[Reduce]) -> Plan:
     while rest and is_pointwise(rest[0]):
         n, *later = lengths(rest, len(current.points))
         # Repeating points pays only on the way to summing many groups of them.
-        feeds_groups = any(isinstance(s, _Runs) for s in rest) and min(later) > _NARROW
+        feeds_groups = any(isinstance(s, _Runs) for s in rest) and min(later) > NARROW
         if later[0] > n and not feeds_groups:
             break
         current = current.after(rest.pop(0))
 
     points, weights = current
     length = min(lengths(rest, len(points)))
-    if rest and isinstance(first := rest[0], _Runs) and length > _NARROW:
+    if rest and isinstance(first := rest[0], _Runs) and length > NARROW:
         scale = cast_like(first.segments.weights, points)
         scale = scale if weights is None else scale * weights[:, 0]
         side = eqx.tree_at(lambda s: s.weights, first.segments, scale)
@@ -146,6 +147,13 @@ def _spelled_out(reductions: Sequence[Reduce], n: int) -> list[Reduce]:
             step = Take(step.sources(sizes[-1]))
             if isinstance(last, Take):
                 steps[-1] = Take(step.apply(jnp.asarray(last.index)))
+                return
+            if isinstance(last, NoReduce | Scale | Prefactors):
+                steps.pop()
+                add(step)
+                if isinstance(last, Prefactors):
+                    last = Prefactors(step.apply(jnp.asarray(last.prefactors)))
+                steps.append(last)
                 return
             if isinstance(last, _Runs) and (
                 len(step.index) * last.segments.longest < sizes[-2]

@@ -20,12 +20,14 @@ from jaxrk_plus.reduce import (
     Reduce,
     Repeat,
     Scale,
+    SparseReduce,
     Sum,
     Take,
 )
 from jaxrk_plus.reduce.algebra import Added, Chain, transposed_matrix
 from jaxrk_plus.reduce.base import apply_all, lengths
-from jaxrk_plus.reduce.plan import is_pointwise
+from jaxrk_plus.reduce.gather import Gather
+from jaxrk_plus.reduce.plan import NARROW, is_pointwise
 from jaxrk_plus.rkhs.products import Atoms, inner_products, paired_products
 from jaxrk_plus.rkhs.space import DIFFERENT, kernels_in, same_kernel, with_kernels
 
@@ -46,7 +48,9 @@ class Vec(Elements):
     """
 
     reduce: eqx.AbstractVar[Chain]
-    __array_ufunc__: ClassVar[None] = None  # Lets a NumPy array multiply a vector.
+    # These let a NumPy array or a pandas series multiply a vector.
+    __array_ufunc__: ClassVar[None] = None
+    __pandas_priority__: ClassVar[int] = 5000
 
     def __check_init__(self) -> None:
         len(self)  # Raises if some reduction does not fit.
@@ -90,6 +94,11 @@ class Vec(Elements):
             s.n_columns if isinstance(s, Vec) else s.shape[1] for s in self._sources
         )
 
+    @property
+    def shape(self) -> tuple[int]:
+        """The length, in the form that lets scikit-learn split a vector into folds."""
+        return (len(self),)
+
     def __len__(self) -> int:
         return lengths(self.reduce, self.n_atoms)[-1]
 
@@ -108,7 +117,15 @@ class Vec(Elements):
             return NotImplemented
         a, b = _broadcast(self, other)
         base, chains = a._joined(b)
-        return base.extend_reduce([Added(chains)])
+        total = base.extend_reduce([Added(chains)])
+        # As plain weights, a sum that is used again and again does not keep doubling.
+        short = 0 < len(total) <= NARROW
+        return base.extend_reduce([LinearReduce(total.weights())]) if short else total
+
+    def __radd__(self, zero: Any) -> Self:
+        return (
+            self if isinstance(zero, int) and zero == 0 else NotImplemented
+        )  # For sum.
 
     def __sub__(self, other: "Vec") -> Self:
         return self + -other if isinstance(other, Vec) else NotImplemented
@@ -174,7 +191,7 @@ class Vec(Elements):
 
     def normalized(self) -> Self:
         """Return the elements scaled so that the weights of each sum to one."""
-        return self / checked_totals(self.expect(jnp.ones(self.n_atoms, self.dtype)))
+        return self / weight_totals(self.reduce, self.n_atoms, self.dtype)
 
     def updated(self, prefactors: ArrayLike) -> Self:
         """Replace a final `Prefactors` or `LinearReduce`, or else append one.
@@ -190,6 +207,18 @@ class Vec(Elements):
             first if isinstance(last, Prefactors | LinearReduce) else self.reduce
         )
         return self._over(self._sources, (*kept, new))
+
+    def compact(self) -> Self:
+        """Return the same elements without the points that picking has left unused."""
+        if not (self.reduce and all(isinstance(step, Gather) for step in self.reduce)):
+            return self
+        index = jnp.arange(self.n_atoms)
+        for step in self.reduce:
+            index = step.apply(index)
+        picked = (source[index] for source in self._sources)
+        return self._over(
+            [s.compact() if isinstance(s, Vec) else s for s in picked], ()
+        )
 
     def weights(self) -> Float[Array, "len n"]:
         """Return $A$ as a dense matrix."""
@@ -252,20 +281,26 @@ class Vec(Elements):
         if self._shares_atoms(other):
             return a._over(a._sources, ()), (a.reduce, b.reduce)
         n, m = a.n_atoms, b.n_atoms
-        return a._over(a._stacked_sources(b), ()), (
-            (Take(np.arange(n)), *a.reduce),
-            (Take(np.arange(n, n + m)), *b.reduce),
+        if (start := b._place_in(a)) is not None:
+            sources, starts = a._sources, (0, start)
+        elif (start := a._place_in(b)) is not None:
+            sources, starts = b._sources, (start, 0)
+        else:
+            sources, starts = _stacked_sources([a, b]), (0, n)
+        return a._over(sources, ()), (
+            (Take(starts[0] + np.arange(n)), *a.reduce),
+            (Take(starts[1] + np.arange(m)), *b.reduce),
         )
 
-    def _stacked_sources(self, other: "Vec") -> list:
-        return [
-            (
-                concatenate([a, b])
-                if isinstance(a, Vec)
-                else jnp.vstack(common_points(a, b))
-            )
-            for a, b in zip(self._sources, other._sources, strict=True)
-        ]
+    def _place_in(self, other: "Vec") -> int | None:
+        """Where `other` holds these points, if at its start or its end."""
+        (own, *more), (others, *_) = self._sources, other._sources
+        if more or isinstance(own, Vec) or is_traced((own, others)):
+            return None
+        for start in (0, max(len(others) - len(own), 0)):
+            if np.array_equal(own, np.asarray(others)[start : start + len(own)]):
+                return start
+        return None
 
 
 class _Numbered(eqx.Module):
@@ -311,21 +346,48 @@ def inner(u: Any, v: Any = None) -> Float[Array, "..."]:
 
 def concatenate(vectors: Sequence[V]) -> V:
     """Return the elements of several vectors of one space, one after another."""
+    if not (listed := [checked_vector(v, "Each of vectors") for v in vectors]):
+        raise ValueError("vectors must hold at least one vector.")
+    first, *others = [v for v in listed if len(v)] or listed[:1]
+    for other in others:
+        first = first._in_one_space(other)[0]
+    parts = [first, *(with_kernels(v, kernels_in(first)) for v in others)]
+    if not any(v.reduce for v in parts):
+        return first._over(_stacked_sources(parts), ())
+    if max(map(len, parts)) > NARROW:
+        return functools.reduce(_end_to_end, parts)
+    # Each element becomes a bag of its own vector's atoms.
+    ends = np.cumsum([v.n_atoms for v in parts])
+    bags = [
+        np.arange(end - v.n_atoms, end)
+        for v, end in zip(parts, ends, strict=True)
+        for _ in range(len(v))
+    ]
+    chain = [
+        Take(np.concatenate(bags)),
+        Prefactors(jnp.concatenate([v.weights().ravel() for v in parts])),
+        SparseReduce.from_sizes(np.array([len(bag) for bag in bags]), average=False),
+    ]
+    return first._over(_stacked_sources(parts), chain)
 
-    def join(a: V, b: V) -> V:
-        if not (a.reduce or b.reduce):
-            a, b = a._in_one_space(b)
-            return a._over(a._stacked_sources(b), ())
-        base, (first, second) = a._joined(b)
-        place = np.arange(len(a) + len(b)) - len(a)
-        chains = (
-            (*first, Take(np.minimum(place, -1)), Prefactors(place < 0)),
-            (*second, Take(np.maximum(place, 0)), Prefactors(place >= 0)),
-        )
-        return base.extend_reduce([Added(chains)])
 
-    checked = [checked_vector(v, "Each of vectors") for v in vectors]
-    return functools.reduce(join, [v for v in checked if len(v)] or checked[:1])
+def _end_to_end(a: V, b: V) -> V:
+    base, (first, second) = a._joined(b)
+    place = np.arange(len(a) + len(b)) - len(a)
+    chains = (
+        (*first, Take(np.minimum(place, -1)), Prefactors(place < 0)),
+        (*second, Take(np.maximum(place, 0)), Prefactors(place >= 0)),
+    )
+    return base.extend_reduce([Added(chains)])
+
+
+def _stacked_sources(vectors: Sequence[Vec]) -> tuple:
+    def stacked(*sources: Any) -> Any:
+        if isinstance(sources[0], Vec):
+            return concatenate(sources)
+        return jnp.vstack([common_points(sources[0], source)[1] for source in sources])
+
+    return tuple(map(stacked, *(v._sources for v in vectors)))
 
 
 def checked_vector(vector: V, name: str) -> V:
@@ -338,15 +400,25 @@ def checked_vector(vector: V, name: str) -> V:
     return vector
 
 
-def checked_totals(totals: Array) -> Array:
-    """Return the sums of elements' weights, or raise if some cannot be normalised."""
-    if not is_traced(totals) and len(zero := np.flatnonzero(np.asarray(totals) == 0)):
+def weight_totals(chain: Sequence[Reduce], n: int, dtype: Any) -> Float[Array, " len"]:
+    """Return the sum of each element's weights, or raise if one is only rounding."""
+    # Sums with random signs measure the size of the weights without forming them.
+    signs = np.random.default_rng(0).choice([-1, 1], (n, 3))
+    sums = apply_all(chain, np.column_stack([np.ones(n), signs]).astype(dtype))
+    if is_traced(sums):
+        return sums[:, 0]
+    known = np.abs(sums)
+    if len(
+        zero := np.flatnonzero(
+            known[:, 0] <= 8 * np.finfo(dtype).eps * n**0.5 * known.max(1)
+        )
+    ):
         raise ValueError(
             f"The weights of element {zero[0]} sum to zero, so it cannot be "
             "normalised. It is a difference, or the image of a point far from all "
             "samples."
         )
-    return totals
+    return sums[:, 0]
 
 
 def as_chain(reduce: Sequence[Reduce]) -> Chain:

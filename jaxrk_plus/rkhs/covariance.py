@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxrk_plus._arrays import is_traced
 from jaxrk_plus.linalg import leading_eigh, safe_power
 from jaxrk_plus.reduce import Scale
 from jaxrk_plus.rkhs.base import Vec, checked_vector
 from jaxrk_plus.rkhs.gram import gram_operator
 from jaxrk_plus.rkhs.operator import Eigenpairs, FiniteOp, checked_count
-from jaxrk_plus.rkhs.ridge import Ridge, ridge
+from jaxrk_plus.rkhs.ridge import Ridge, checked_digits, ridge
 
 
 class CrossCovOp(FiniteOp):
@@ -59,6 +61,11 @@ class CovOp(FiniteOp):
         features = self.inp_feat
         count = checked_count(count, len(features))
         values, vectors = leading_eigh(gram_operator(features), count)
+        if not is_traced(values) and np.isnan(values).any():
+            raise np.linalg.LinAlgError(
+                f"The eigenpairs did not converge in {features.dtype}. Centre the "
+                "points, narrow the kernel, or work inside `with jax.enable_x64():`."
+            )
         functions = features.combine(vectors * safe_power(values, -0.5))
         return Eigenpairs(values / len(features), functions)
 
@@ -83,7 +90,12 @@ class CovOp(FiniteOp):
         r"""Return $(C + \lambda)^{-1}f$, which keeps what lies off the samples."""
         solve = self._ridge(regul, rank)
         explained = FiniteOp(solve.basis, solve.samples, solve.chain) @ f
-        return (f - explained) / (1 / len(self.inp_feat) if regul is None else regul)
+        shift = 1 / (len(self.inp_feat) * solve.precision[0])
+        # Dividing by λ magnifies the rounding of the difference. At low rank its
+        # weights do not cancel, so a norm is magnified twice over.
+        gain = (self.inp_feat.diag_inner().mean() / shift) ** (1 if rank is None else 2)
+        ok = checked_digits(gain * jnp.finfo(gain.dtype).eps < 1e-2, gain.dtype)
+        return (f - explained) / jnp.where(ok, shift, jnp.nan)
 
     def _ridge(self, regul: ArrayLike | None, rank: int | None) -> Ridge:
         if np.ndim(regul):  # type: ignore[arg-type]

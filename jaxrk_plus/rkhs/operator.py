@@ -12,8 +12,8 @@ from jaxrk_plus._arrays import as_count, as_finite
 from jaxrk_plus.linalg import leading_eig, safe_power
 from jaxrk_plus.reduce import LinearReduce, Reduce, Scale
 from jaxrk_plus.reduce.algebra import Chain, cut_at_waist, transpose, transposed_matrix
-from jaxrk_plus.reduce.base import apply_all, lengths
-from jaxrk_plus.rkhs.base import Vec, checked_totals, checked_vector, concatenate
+from jaxrk_plus.reduce.base import lengths
+from jaxrk_plus.rkhs.base import Vec, checked_vector, concatenate, weight_totals
 from jaxrk_plus.rkhs.combined import CombVec
 
 _FEW = 64
@@ -27,6 +27,9 @@ class ComplexVec(eqx.Module):
 
     def __len__(self) -> int:
         return len(self.real)
+
+    def __getitem__(self, index: Any) -> "ComplexVec":
+        return ComplexVec(self.real[index], self.imag[index])
 
     def __call__(self, points: ArrayLike) -> Complex[Array, "len m"]:
         """Evaluate each function at each of the m `points`."""
@@ -128,9 +131,8 @@ class FiniteOp(eqx.Module):
         images = right.combine(left.inner(other))
         if not self.normalize:
             return images
-        ones = jnp.ones(len(self.outp_feat), images.dtype)
         steps = images.reduce[len(self.outp_feat.reduce) :]
-        return images / checked_totals(apply_all(steps, ones))
+        return images / weight_totals(steps, len(self.outp_feat), images.dtype)
 
     def __add__(self, other: "FiniteOp") -> "FiniteOp":
         if not isinstance(other, FiniteOp):
@@ -153,6 +155,9 @@ class FiniteOp(eqx.Module):
         return FiniteOp(self.inp_feat, self.outp_feat, (Scale(factor), *self.chain))
 
     __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "FiniteOp":
+        return self * (1 / divisor)
 
     def inner(self, other: "FiniteOp | None" = None) -> Float[Array, ""]:
         """Return the Hilbert-Schmidt inner product; by default, the squared norm."""

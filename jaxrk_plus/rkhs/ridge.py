@@ -140,18 +140,31 @@ def ridge(
         solve = _exact(features, precision)
     else:
         solve = _low_rank(features, precision, min(as_count(rank, "rank"), n))
-    if not is_traced(solve.system.ok) and not solve.system.ok:
+    checked_digits(solve.system.ok, dtype)
+    return solve
+
+
+def checked_digits(ok: Bool[Array, ""], dtype: Any) -> Bool[Array, ""]:
+    """Return whether a solve can be trusted, or raise if it is known that it cannot."""
+    if not is_traced(ok) and not ok:
         raise np.linalg.LinAlgError(
             f"regul is too small for {dtype}, or the kernel is not positive "
             "semidefinite. Raise regul, or work inside `with jax.enable_x64():`."
         )
-    return solve
+    return ok
 
 
 @eqx.filter_jit
 def _exact(features: Vec, precision: Array) -> Ridge:
     gram, root = features.inner(), safe_power(precision, 0.5)
-    return _Exact(features, _factor(root[:, None] * gram * root), precision, gram)
+    system = _factor(root[:, None] * gram * root)
+    # A factor can exist and yet have no digit right, if the condition number is large.
+    largest = jnp.max(root * matmul(jnp.abs(gram), root))
+    smallest = jnp.where(precision > 0, jnp.diagonal(system.upper), jnp.inf).min() ** 2
+    ok = jnp.finfo(gram.dtype).eps * largest < 0.25 * smallest
+    return _Exact(
+        features, Cholesky(jnp.where(ok, system.upper, jnp.nan), ok), precision, gram
+    )
 
 
 @eqx.filter_jit

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxrk_plus._arrays import as_count, is_traced
+from jaxrk_plus._arrays import as_count, as_finite, is_traced
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.kern.base import read_points
 from jaxrk_plus.kern.composed import check_takes_elements, checked_kernel
 from jaxrk_plus.kern.density import as_density
 from jaxrk_plus.kern.points import common_points
 from jaxrk_plus.linalg import nonnegative
-from jaxrk_plus.reduce import LinearReduce, Prefactors, Reduce, Sum
+from jaxrk_plus.reduce import LinearReduce, Reduce
 from jaxrk_plus.reduce.algebra import Chain
 from jaxrk_plus.rkhs import mixtures
 from jaxrk_plus.rkhs.base import Vec, as_chain
@@ -60,9 +60,11 @@ class FiniteVec(Vec):
         cls, k: Kernel, points: ArrayLike | Vec, weights: ArrayLike | None = None
     ) -> "FiniteVec":
         r"""Return the one element $\sum_j w_j k(x_j, \cdot)$; by default, $w_j = 1$."""
-        return cls(
-            k, points, [Sum()] if weights is None else [Prefactors(weights), Sum()]
+        atoms = cls(k, points)
+        given = (
+            np.ones(len(atoms)) if weights is None else as_finite(weights, "weights")
         )
+        return atoms.combine(given.reshape(-1, 1))
 
     @classmethod
     def estimate(
@@ -92,7 +94,7 @@ class FiniteVec(Vec):
         weights = solvers[of](atoms.inner())
         if not is_traced(weights) and not np.isfinite(weights).all():
             raise ValueError(f"The {of} has no estimate: is {k!r} always positive?")
-        return atoms.extend_reduce([Prefactors(weights), Sum()])
+        return atoms.combine(weights[:, None])
 
     def embed(self, points: ArrayLike) -> "FiniteVec":
         if isinstance(self.insp_pts, Vec):

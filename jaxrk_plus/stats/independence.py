@@ -16,7 +16,7 @@ from jaxrk_plus._arrays import as_count
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.linalg import fence, matmul, pivoted_cholesky
 from jaxrk_plus.reduce import Center
-from jaxrk_plus.rkhs import CombVec, FiniteVec, TiledGram
+from jaxrk_plus.rkhs import CombVec, FiniteVec, TiledGram, Vec
 from jaxrk_plus.stats.permutation import (
     PermutationResult,
     Statistics,
@@ -24,7 +24,7 @@ from jaxrk_plus.stats.permutation import (
     generator,
     sort_keys,
 )
-from jaxrk_plus.stats.samples import Family, Kernels, Sample, as_sample
+from jaxrk_plus.stats.samples import Family, Kernels, Sample, as_sample, recentred
 
 _BANDWIDTHS = 3
 _RANK = 128
@@ -41,7 +41,9 @@ def hsic(kernel_x: Kernel, kernel_y: Kernel, X: Sample, Y: Sample) -> Float[Arra
     4.0
     """
     x, y = _paired(X, Y, 1)
-    return _hsic(FiniteVec(kernel_x, x), FiniteVec(kernel_y, y))
+    return _hsic(
+        *(FiniteVec(k, *recentred(k, v)) for k, v in ((kernel_x, x), (kernel_y, y)))
+    )
 
 
 def hsic_test(
@@ -75,7 +77,7 @@ def hsic_test(
             are exact up to 2,048 rows, and of rank 128 above.
         key: A JAX key or an integer, for the permutations.
     """
-    x, y = _paired(_coded(X), _coded(Y), 2)
+    x, y = _paired(_coded(X, "X"), _coded(Y, "Y"), 2)
     rng, n = generator(key), len(x)
     # Pivoting breaks ties by position, so the two orders must not know of each other.
     orders = rng.permutation(n), rng.permutation(n)
@@ -125,20 +127,39 @@ def _paired(X: Sample, Y: Sample, least: int) -> tuple[Any, Any]:
     return x, y
 
 
-def _coded(value: Any) -> Any:
+def _coded(value: Any, name: str) -> Any:
     """Give each label of a column of text a column of its own."""
-    array = None if isinstance(value, eqx.Module) else np.asarray(value)
-    if array is None or array.ndim != 1 or not all(isinstance(v, str) for v in array):
+    if isinstance(value, Vec) or (array := np.asarray(value)).dtype.kind not in "OU":
         return value
-    names, index = np.unique(array.astype(str), return_inverse=True)
+    text = np.array([isinstance(item, str) for item in array.flat])
+    if array.size != len(array) or not text.any():
+        return value
+    if not text.all():
+        raise ValueError(
+            f"{name} has no label in row {text.argmin()}; drop or fill it."
+        )
+    names, index = np.unique(array.astype(str).ravel(), return_inverse=True)
     return np.eye(len(names))[index]
+
+
+class _Centring(Kernel):
+    """What centres a Gram matrix, from its rows' means less half the overall mean."""
+
+    def pairwise(self, x: Array, y: Array) -> Array:
+        return -(x + y.T)
 
 
 @eqx.filter_jit
 def _hsic(first: FiniteVec, second: FiniteVec) -> Array:
-    joint = CombVec(first, second, operator.mul).mean().diag_inner()[0]
-    a, b = (features.inner(features.mean()) for features in (first, second))
-    return jnp.maximum(joint - 2 * jnp.mean(a * b) + a.mean() * b.mean(), 0)
+    def centred(features: FiniteVec) -> CombVec:
+        """Like `centered()`, but each tile needs only its own rows."""
+        means = features.inner(features.mean())
+        return CombVec(
+            features, FiniteVec(_Centring(), means - means.mean() / 2), operator.add
+        )
+
+    joint = CombVec(centred(first), centred(second), operator.mul)
+    return jnp.maximum(joint.mean().diag_inner()[0], 0)
 
 
 @eqx.filter_jit

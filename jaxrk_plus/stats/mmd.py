@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.rkhs import FiniteVec, concatenate
-from jaxrk_plus.stats.samples import Sample, as_sample, check_comparable
+from jaxrk_plus.stats.samples import Sample, as_sample, check_comparable, recentred
 
 
 def mmd2(
@@ -28,7 +28,9 @@ def mmd2(
         unbiased: Whether to leave out each point's pair with itself. The result may
             then be negative.
     """
-    return _mmd2(*_pooled(kernel, X, Y, 2 if unbiased else 1), bool(unbiased))
+    return _mmd2(
+        *_pooled(kernel, X, Y, 2 if unbiased else 1, move=True), bool(unbiased)
+    )
 
 
 def witness(kernel: Kernel, X: Sample, Y: Sample) -> FiniteVec:
@@ -50,9 +52,13 @@ def mmd_power(kernel: Kernel, X: Sample, Y: Sample) -> Float[Array, ""]:
     return _power(*_pooled(kernel, X, Y, 2))
 
 
-def _pooled(kernel: Kernel, X: Sample, Y: Sample, least: int) -> tuple[FiniteVec, int]:
+def _pooled(
+    kernel: Kernel, X: Sample, Y: Sample, least: int, move: bool = False
+) -> tuple[FiniteVec, int]:
     x, y = as_sample(X, "X", least), as_sample(Y, "Y", least)
     check_comparable(x, y, X, Y)
+    if move:
+        x, y = recentred(kernel, x, y)
     return concatenate([FiniteVec(kernel, x), FiniteVec(kernel, y)]), len(x)
 
 

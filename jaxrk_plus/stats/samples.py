@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxrk_plus._arrays import as_finite, in_dtype
-from jaxrk_plus.kern import GaussianKernel, Kernel
-from jaxrk_plus.kern.base import float32_error
+from jaxrk_plus.kern import (
+    GaussianKernel,
+    Kernel,
+    LinearKernel,
+    ScaledKernel,
+    StationaryKernel,
+)
+from jaxrk_plus.kern.base import float32_error, parts
 from jaxrk_plus.kern.composed import checked_kernel
 from jaxrk_plus.kern.points import as_points
 from jaxrk_plus.rkhs import FiniteVec, Vec, distances
@@ -22,6 +29,10 @@ _ROWS = 256  # Enough to estimate the quantiles of the distances.
 def as_sample(value: Sample, name: str, least: int = 1) -> Any:
     """Return a vector as it is, and the rest as points; a 1-D array is a column."""
     if not isinstance(value, Vec):
+        if isinstance(value, list | tuple) and value and np.ndim(value[0]) == 2:
+            raise TypeError(
+                f"{name} holds bags of points. Pass embed_bags(kernel, {name})."
+            )
         array = as_finite(value, name)
         value = as_points(array[:, None] if array.ndim == 1 else array, name)
     if len(value) < least:
@@ -39,6 +50,21 @@ def check_comparable(x: Any, y: Any, X: Any, Y: Any) -> None:
         first, second = list(X.columns), list(Y.columns)
         if first != second and set(first) == set(second):
             raise ValueError("Y has X's columns in another order. Pass Y[X.columns].")
+
+
+def recentred(kernel: Kernel, *samples: Any) -> tuple:
+    """Move points near zero if `kernel` is linear, as no statistic then depends on it.
+
+    An offset would otherwise be squared, and drown the rest.
+    """
+    core = kernel.kernel if isinstance(kernel, ScaledKernel) else kernel
+    if (
+        not isinstance(core, LinearKernel)
+        or core.origin is not None
+        or isinstance(samples[0], Vec)
+    ):
+        return samples
+    return tuple(sample - samples[0].mean(0) for sample in samples)
 
 
 class Family(NamedTuple):
@@ -63,11 +89,15 @@ class Family(NamedTuple):
         count: int,
         finest: float,
     ) -> "Family":
-        """Use `given`, or `count` Gaussians from the `finest` distance quantile up."""
+        """Use `given`, or `count` widths of it from the `finest` quantile up."""
         rows = rows if isinstance(rows, Vec) else np.asarray(rows, float)
-        if given is not None:
+        given = GaussianKernel() if given is None else given
+        if not _lacks_scale(given):
             listed = given if isinstance(given, list | tuple) and given else [given]
-            return cls(rows, [checked_kernel(k, "kernel") for k in listed], None)
+            kernels = [checked_kernel(k, "kernel") for k in listed]
+            if any(map(_lacks_scale, parts(kernels))):
+                raise ValueError(f"Each part of {given!r} needs a length scale.")
+            return cls(rows, kernels, None)
         unit, few = np.ones(()), rng.permutation(len(rows))[:_ROWS]
         if isinstance(rows, Vec):
             apart = np.asarray(distances(rows[few]), float)
@@ -79,14 +109,14 @@ class Family(NamedTuple):
         apart = apart[apart > 0] if np.any(apart) else np.ones(1)
         near, typical = np.quantile(apart, [finest, 0.5])
         scales = np.geomspace(near / 2, typical, count)
-        return cls(rows, [GaussianKernel(scale) for scale in scales], unit)
+        return cls(rows, [with_scale(given, scale) for scale in scales], unit)
 
     def reported(self, kernel: Any) -> Kernel:
         """Return `kernel` for the columns as the user holds them."""
         return (
             kernel
             if self.unit is None
-            else GaussianKernel(kernel.length_scale * self.unit)
+            else with_scale(kernel, kernel.length_scale * self.unit)
         )
 
     def needs_float64(self) -> bool:
@@ -99,6 +129,18 @@ class Family(NamedTuple):
         """Return the rows under each kernel."""
         rows = in_dtype(self.rows, dtype)
         return [FiniteVec(in_dtype(kernel, dtype), rows) for kernel in self.kernels]
+
+
+def with_scale(kernel: Any, length_scale: Any) -> Kernel:
+    """Return `kernel` with another length scale."""
+    scale = np.asarray(length_scale)
+    return eqx.tree_at(
+        lambda k: k.length_scale, kernel, scale, is_leaf=lambda v: v is None
+    )
+
+
+def _lacks_scale(kernel: Any) -> bool:
+    return isinstance(kernel, StationaryKernel) and kernel.length_scale is None
 
 
 def _standardized(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrk_plus._arrays import in_dtype
-from jaxrk_plus.kern import GaussianKernel, Kernel
+from jaxrk_plus.kern import Kernel
 from jaxrk_plus.rkhs import FiniteVec, Vec, concatenate
 from jaxrk_plus.stats.mmd import mmd_power
 from jaxrk_plus.stats.permutation import (
@@ -25,6 +25,7 @@ from jaxrk_plus.stats.samples import (
     Sample,
     as_sample,
     check_comparable,
+    with_scale,
 )
 from jaxrk_plus.tuning import log_normal_penalty, tune
 
@@ -52,8 +53,8 @@ def mmd_test(
     Args:
         X: Points, or a vector of RKHS elements such as `embed_bags` gives.
         Y: The same, of any length.
-        kernel: A kernel, or a list to combine. By default, Gaussian kernels of four
-            widths on the standardised columns.
+        kernel: A kernel, or a list to combine. By default Gaussian. One kernel
+            with no length scale is tried at four widths, on standardised columns.
         permutations: How many random permutations to compare with.
         learn: Whether to tune the kernel for power on half of each sample, up to 1,024
             rows, and test on the rest. By default it learns a length scale for each
@@ -111,10 +112,12 @@ def _learned(family: Family, in_first: np.ndarray) -> tuple[Family, np.ndarray]:
     dtype = np.float64 if family.needs_float64() else np.float32
     with jax.enable_x64(dtype == np.float64):
         x, y = (in_dtype(family.rows[rows], dtype) for rows in halves)
-        starts, loss = family.kernels, _minus_power
+        starts: list[Any] = family.kernels
+        loss = _minus_power
         if family.unit is not None:
-            wide = [k.length_scale * np.ones_like(family.unit) for k in starts[1:]]  # type: ignore[attr-defined]
-            starts, loss = list(map(GaussianKernel, wide)), _with_prior
+            ones = np.ones_like(family.unit)
+            starts = [with_scale(k, k.length_scale * ones) for k in starts[1:]]
+            loss = _with_prior
         runs = [tune(loss, k, args=(k, x, y), tol=1e-3, max_iter=40) for k in starts]
         best = min(runs, key=lambda run: np.nanmin(run.history.losses)).params
         return (

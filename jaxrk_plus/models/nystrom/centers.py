@@ -1,0 +1,166 @@
+"""Choosing the centres."""
+
+from numbers import Integral
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxrk_plus._arrays import as_count, as_weights
+from jaxrk_plus.kern.base import part_columns
+from jaxrk_plus.linalg import matmul
+from jaxrk_plus.linalg.factor import factorise
+from jaxrk_plus.rkhs import FiniteVec, Vec
+from jaxrk_plus.rkhs.base import checked_vector
+
+Method = Literal["uniform", "pivoted", "leverage", "kmeans"]
+
+_CANDIDATES = 4  # Rows considered for each centre.
+_ROUNDS = 8
+
+
+def choose_centers(
+    key: PRNGKeyArray,
+    features: Vec,
+    count: int,
+    method: Method = "uniform",
+    *,
+    sample_weight: ArrayLike | None = None,
+) -> Vec:
+    """Return `count` centres, of which any leading ones are a fair choice too.
+
+    Args:
+        key: The source of randomness.
+        features: The rows to choose from.
+        count: How many to choose.
+        method: `"uniform"` draws rows. The others start from four times as many draws.
+            `"pivoted"` is randomly pivoted Cholesky, in blocks, which avoids rows that
+            earlier ones explain. `"leverage"` draws by approximate ridge leverage
+            scores. `"kmeans"` moves the centres by Lloyd's algorithm, in the kernel's
+            length scales, and needs plain points.
+        sample_weight: Rows are drawn in proportion to it.
+    """
+    n = len(checked_vector(features, "features"))
+    if as_count(count, "The number of centres") > n:
+        raise ValueError(f"Cannot choose {count} centres from {n} rows.")
+    methods = {
+        "uniform": None,
+        "pivoted": _pivoted,
+        "leverage": _leverage,
+        "kmeans": _kmeans,
+    }
+    if method not in methods:
+        raise ValueError(f"method must be one of {list(methods)}, not {method!r}.")
+    if method == "kmeans" and not _is_plain(features):
+        raise ValueError("k-means needs plain points. Use the method 'pivoted'.")
+    weights = as_weights(sample_weight, n, "sample_weight")
+    return _chosen(key, features, weights, int(count), methods[method])
+
+
+def as_centers(
+    features: Vec, centers: Any, weights: Any, key: PRNGKeyArray | None
+) -> Vec:
+    """Read centres given as a vector, as points, or as a count and a key."""
+    if centers is None:
+        raise TypeError("centers must be a vector, points or a number of rows to draw.")
+    if isinstance(centers, Integral):
+        if key is None:
+            raise ValueError(
+                "Drawing centres needs a key, such as key=jax.random.key(0)."
+            )
+        return choose_centers(key, features, int(centers), sample_weight=weights)
+    vector = centers if isinstance(centers, Vec) else features.embed(centers)
+    if len(vector) == 0:
+        raise ValueError("centers must hold at least one centre.")
+    return features._in_one_space(vector)[1]
+
+
+@eqx.filter_jit
+def _chosen(
+    key: PRNGKeyArray, features: Vec, weights: Array, count: int, method: Any
+) -> Vec:
+    first, second = jax.random.split(key)
+    if method is None:
+        return features[_draw(first, weights, count)].compact()
+    index = _draw(first, weights, min(len(features), _CANDIDATES * count))
+    return method(
+        second, features[index].compact(), weights[index] > 0, count
+    ).compact()
+
+
+def _draw(key: PRNGKeyArray, weights: Array, count: int) -> Array:
+    """Draw without replacement. Rows of weight zero come last."""
+    noise = jax.random.gumbel(key, weights.shape, jnp.float32)
+    return lax.top_k(
+        jnp.log(lax.stop_gradient(weights)).astype(jnp.float32) + noise, count
+    )[1]
+
+
+def _ridged(gram: Array, share: float) -> Any:
+    ridge = share * jnp.diagonal(gram).mean() + jnp.finfo(gram.dtype).tiny
+    return factorise(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+
+
+def _pivoted(key: PRNGKeyArray, pool: Vec, usable: Array, count: int) -> Vec:
+    fixed, size = lax.stop_gradient(pool), -(-count // _ROUNDS)
+    diagonal = fixed.diag_inner()
+    noise = 16 * count * jnp.finfo(pool.dtype).eps * diagonal.mean() + 1e-30
+
+    def pick(state: tuple, step: tuple) -> tuple:
+        (factor, left, free), (start, key) = state, step
+        pivots = _draw(key, free * jnp.maximum(left, noise), size)
+        rows = fixed[pivots].inner(fixed) - matmul(factor[pivots], factor.T)
+        corner = rows[:, pivots] + noise * jnp.eye(size, dtype=rows.dtype)
+        rows = jnp.nan_to_num(factorise(corner).whiten(rows))
+        factor = lax.dynamic_update_slice_in_dim(factor, rows.T, start, 1)
+        return (factor, left - jnp.sum(rows**2, 0), free.at[pivots].set(False)), pivots
+
+    start = jnp.zeros((len(pool), _ROUNDS * size), pool.dtype), diagonal, usable
+    steps = size * jnp.arange(_ROUNDS), jax.random.split(key, _ROUNDS)
+    return pool[lax.scan(pick, start, steps)[1].ravel()[:count]]
+
+
+def _leverage(key: PRNGKeyArray, pool: Vec, usable: Array, count: int) -> Vec:
+    """The scores are what ridge regression on a uniform pilot leaves unexplained."""
+    fixed = lax.stop_gradient(pool)
+    pilot = fixed[: -(-count // 2)]
+    explained = _ridged(pilot.inner(), 1e-2).whiten(pilot.inner(fixed))
+    scores = fixed.diag_inner() - jnp.sum(explained**2, 0)
+    return pool[_draw(key, usable * jnp.maximum(scores, 1e-30), count)]
+
+
+def _kmeans(key: PRNGKeyArray, pool: Any, usable: Array, count: int) -> Vec:
+    points, unit = lax.stop_gradient(pool.insp_pts), jnp.ones(
+        pool.n_columns, pool.dtype
+    )
+    for part, columns in part_columns(lax.stop_gradient(pool.k), pool.n_columns):
+        if (scale := getattr(part, "length_scale", None)) is not None and len(columns):
+            unit = unit.at[columns].set(jnp.asarray(scale, pool.dtype))
+    scaled = ((points - points.mean(0)) / unit).astype(jnp.float32)
+
+    def step(_: Array, centers: Array) -> Array:
+        at = ((centers - points.mean(0)) / unit).astype(jnp.float32)
+        nearest = lax.map(
+            lambda point: jnp.argmin(jnp.sum(at**2, 1) / 2 - matmul(at, point)),
+            scaled,
+            batch_size=1024,
+        )
+        sums = jax.ops.segment_sum(
+            usable[:, None] * jnp.column_stack([points, jnp.ones_like(points[:, 0])]),
+            nearest,
+            count,
+        )
+        return jnp.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:], centers)
+
+    return pool.embed(lax.fori_loop(0, _ROUNDS, step, points[:count]))
+
+
+def _is_plain(features: Vec) -> bool:
+    return (
+        isinstance(features, FiniteVec)
+        and not features.reduce
+        and not isinstance(features.insp_pts, Vec)
+    )

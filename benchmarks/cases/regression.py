@@ -151,7 +151,7 @@ def row(results):
         return f"{min(results[n][key] for n in names) / results['ours'][key]:.1f}x"
 
     return {
-        "warm, s": side_by_side(results, "warm", ".1f"),
+        "warm, s": side_by_side(results, "warm", ".2f"),
         "over scikit-learn": f"**{lead('warm', 'scikit_learn')}**",
         "over the faster other": f"**{lead('warm', 'gpytorch', 'gpjax')}**",
         "cold, s": side_by_side(results, "cold", ".1f"),

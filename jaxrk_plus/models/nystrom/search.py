@@ -25,8 +25,6 @@ from jaxrk_plus.models.nystrom.model import (
 from jaxrk_plus.models.nystrom.scoring import Plateau, scorer
 from jaxrk_plus.rkhs import Vec
 
-_MOST_SCORES = 2**24  # How many predictions are held at a time.
-
 
 class Path(NamedTuple):
     """The result of `path`. Plot `validation` as a map over `sizes` and `ridges`.

@@ -15,6 +15,7 @@ from jaxrk_plus import constraints, kern, linalg, models, reduce, rkhs, stats, t
 from jaxrk_plus.tuning import tune
 
 if TYPE_CHECKING:
+    from jaxrk_plus.estimators import GPClassifier as GPClassifier
     from jaxrk_plus.estimators import GPRegressor as GPRegressor
     from jaxrk_plus.estimators import (
         KernelLogisticRegression as KernelLogisticRegression,
@@ -35,6 +36,7 @@ __all__ = [
     "tuning",
 ]
 _ESTIMATORS = (
+    "GPClassifier",
     "GPRegressor",
     "KernelLogisticRegression",
     "NystromClassifier",

@@ -6,6 +6,7 @@ estimators share. Their hooks for subclasses are private.
 
 from jaxrk_plus.estimators.base import KernelEstimator
 from jaxrk_plus.estimators.classifier import KernelClassifier
+from jaxrk_plus.estimators.gpc import GPClassifier
 from jaxrk_plus.estimators.gpr import GPRegressor
 from jaxrk_plus.estimators.logistic import KernelLogisticRegression
 from jaxrk_plus.estimators.nystrom import (
@@ -16,6 +17,7 @@ from jaxrk_plus.estimators.nystrom import (
 from jaxrk_plus.estimators.regressor import KernelRegressor
 
 __all__ = [
+    "GPClassifier",
     "GPRegressor",
     "KernelClassifier",
     "KernelEstimator",

@@ -140,7 +140,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """Return the model's own tunable numbers, and whether the user gave each."""
         return {}
 
-    def _needs_folds(self, groups: Any) -> bool:
+    def _needs_folds(self) -> bool:
         return bool(self.tune)
 
     def _kept(self, model: Any) -> Expansion:
@@ -212,7 +212,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             )
 
         mode, tuning = self.tune if self.tune == "auto" else bool(self.tune), sample
-        if self._needs_folds(groups):
+        if self._needs_folds():
             tuning = with_folds(sample, rows, self.cv, y, groups, rng)
         search = Search(
             tuning,

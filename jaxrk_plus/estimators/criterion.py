@@ -4,6 +4,7 @@ import abc
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Array
 
 from jaxrk_plus.estimators.sample import Sample
@@ -16,11 +17,15 @@ class Criterion(eqx.Module):
     def __call__(
         self, features: Any, settings: dict[str, Array], sample: Sample, start: Array
     ) -> tuple[Array, Array]:
-        """Return the loss, and the next warm `start`, shaped like the targets."""
+        """Return the loss, and the next warm `start`."""
 
     @abc.abstractmethod
     def stopping(self, sample: Sample) -> dict[str, Any]:
         """Return the options of `tune` that say when to stop."""
+
+    def first_start(self, sample: Sample) -> np.ndarray:
+        """Return the `start` of the first evaluation."""
+        return np.zeros_like(sample.targets)
 
     def noise(self, settings: dict, loss: float, sample: Sample) -> float:
         """Return the variance left unexplained in a real target, at a weight of 1."""

@@ -122,6 +122,32 @@ def fill_gaps(
     )
 
 
+def off_plateau(candidate: Candidate, sample: Sample) -> list[Candidate]:
+    """Return a start with the widths that we would choose, if the user's are far off.
+
+    A kernel much too narrow or too wide for the rows has next to no gradient.
+    """
+    points = sample.points[:: max(len(sample.points) // _ROWS, 1)]
+    leaves = jax.tree.leaves(candidate.kernels[0])
+    free = {
+        id(leaf) for leaf, tuned in zip(leaves, candidate.free, strict=True) if tuned
+    }
+    ours, factors = iter(candidate.standardized), [1.0]
+
+    def move(part: Any, seen: np.ndarray) -> Kernel:
+        if next(ours) or not (isinstance(part, StationaryKernel) and len(seen)):
+            return part
+        scale: Any = part.length_scale
+        if id(scale) not in free:
+            return part
+        factors.append(_width(pdist(points[:, seen] / scale, "sqeuclidean")))
+        return with_field(part, "length_scale", np.array(scale * factors[-1]))
+
+    kernel = map_part_columns(move, candidate.kernels[0], points.shape[1])
+    moved = replace(candidate, kernels=(kernel,) * len(candidate.kernels))
+    return [moved] if np.abs(np.log(factors)).max() > 1 else []
+
+
 def _lacks_unit(part: Kernel) -> bool:
     """Whether `part` has a length scale with a unit, which was not given."""
     return (
@@ -134,14 +160,20 @@ def _with_scale(part: Any, squared: np.ndarray) -> Kernel:
     """Give `part` a length scale, if it lacks one, for these squared distances."""
     if getattr(part, "length_scale", 0) is not None:
         return part
-    squared, square = squared[squared > 0] if np.any(squared) else np.ones(1), 1.0
-    if isinstance(part, DotProductKernel):
-        square = squared.mean() / 2
-    if isinstance(part, StationaryKernel):
-        # Between near and typical distances: tuning recovers from a narrow kernel,
-        # but from a wide one it cannot see fine structure at all.
-        square = np.sqrt(np.quantile(squared, [0.02, 0.5]).prod())
-    return with_field(part, "length_scale", np.array(np.sqrt(square)))
+    scale = _width(squared) if isinstance(part, StationaryKernel) else 1.0
+    if isinstance(part, DotProductKernel) and np.any(squared):
+        scale = np.sqrt(squared[squared > 0].mean() / 2)
+    return with_field(part, "length_scale", np.array(scale))
+
+
+def _width(squared: np.ndarray) -> float:
+    """Choose a length between the near and the typical distances.
+
+    Tuning recovers from a narrow kernel, but a wide one cannot see fine structure.
+    """
+    if not np.any(squared):
+        return 1.0
+    return np.sqrt(np.sqrt(np.quantile(squared[squared > 0], [0.02, 0.5]).prod()))
 
 
 def _with_feature_scales(part: FeatureMapKernel, points: np.ndarray) -> Kernel:

@@ -1,9 +1,7 @@
 """Gaussian process regression as an estimator."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import equinox as eqx
@@ -18,10 +16,10 @@ from jaxrk_plus._arrays import as_count, in_dtype
 from jaxrk_plus.estimators.base import Job
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
+from jaxrk_plus.estimators.evidence import EvidenceEstimator, rehearsed
 from jaxrk_plus.estimators.regressor import KernelRegressor
 from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.estimators.search import Search, Stage
-from jaxrk_plus.estimators.threads import one_blas_thread
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.models import gpr
 
@@ -29,7 +27,7 @@ _FIRST_NOISE = 0.1  # As a share of the targets' variance.
 _MOST_ROWS = 4096
 
 
-class GPRegressor(KernelRegressor):
+class GPRegressor(KernelRegressor, EvidenceEstimator):
     """Exact Gaussian process regression that tunes its kernel and its noise.
 
     >>> x = np.linspace(0, 6, 40)[:, None]
@@ -150,19 +148,6 @@ class GPRegressor(KernelRegressor):
     def _standardizes(self) -> bool:
         return self.normalize_y
 
-    def _needs_folds(self, groups: Any) -> bool:
-        if not self.tune:
-            return False
-        implied = groups is not None or not isinstance(self.cv, Integral)
-        if groups is not None and self.criterion in ("evidence", "loo"):
-            raise ValueError(
-                f"criterion={self.criterion!r} cannot keep groups together. Use 'cv'."
-            )
-        self._by = {"auto": "cv" if implied else "evidence"}.get(
-            self.criterion, self.criterion
-        )
-        return self._by == "cv"
-
     def _expectations(self, sample: Sample) -> Expectations:
         gpr.require_room(len(sample), self._precisions(0.0, len(sample))[0])
         return Expectations(np.mean(sample.targets**2) or 1.0, 1.0, tie=2.0)
@@ -186,16 +171,9 @@ class GPRegressor(KernelRegressor):
         # With constant targets there is nothing to learn, and no bound on the evidence.
         if not (refine or candidate.tunes_anything()) or not np.any(sample.targets):
             return []
-        last = min(len(sample), self._most_tuned(sample) or _MOST_ROWS)
-        rehearsals = [
-            Stage(n, rehearsal=True) for n in (256, 1024, 4096) if 2.5 * n < last
-        ]
-        plan = [*rehearsals, Stage(last)]
-        return [plan[0]._replace(prepare=refine), *plan[1:]] if refine else plan
-
-    def _tuned(self, candidate: Candidate, search: Search, job: Callable) -> Candidate:
-        with one_blas_thread() if len(search.sample) <= 2048 else nullcontext():
-            return super()._tuned(candidate, search, job)
+        return rehearsed(
+            min(len(sample), self._most_tuned(sample) or _MOST_ROWS), refine
+        )
 
     def _kept(self, model: Any) -> gpr.GaussianProcess:
         return model

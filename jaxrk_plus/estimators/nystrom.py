@@ -23,7 +23,7 @@ from jaxrk_plus.estimators.layout import in_space_of
 from jaxrk_plus.estimators.predictor import Predictor
 from jaxrk_plus.estimators.regressor import KernelRegressor
 from jaxrk_plus.estimators.sample import Sample
-from jaxrk_plus.estimators.search import Search, Stage
+from jaxrk_plus.estimators.search import Search, Stage, refined
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.models import Folds, nystrom
 from jaxrk_plus.models.nystrom.scoring import rmse
@@ -181,7 +181,7 @@ class NystromEstimator(KernelEstimator):
         # Whitening all centres, as float32 needs, costs more than float64 does.
         return super()._precisions(rounding, rows)[-1:]
 
-    def _needs_folds(self, groups: Any) -> bool:
+    def _needs_folds(self) -> bool:
         return bool(self.tune) or self._needs_path()
 
     def _needs_path(self) -> bool:
@@ -197,7 +197,7 @@ class NystromEstimator(KernelEstimator):
         usual = 16384 if len(sample) > 24576 else 8192
         last = min(len(sample), self._most_tuned(sample) or usual)
         plan = [Stage(4096), Stage(last)] if last > 8192 else [Stage(last)]
-        return [plan[0]._replace(prepare=refine), *plan[1:]] if refine else plan
+        return refined(plan, refine)
 
     def _criterion(self, rows: int, dtype: Any) -> Criterion:
         most = _MOST_CENTERS if self.n_centers is None else int(np.max(self.n_centers))

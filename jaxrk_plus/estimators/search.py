@@ -13,6 +13,7 @@ from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.columns import Columns
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
+from jaxrk_plus.estimators.gaps import off_plateau
 from jaxrk_plus.estimators.hyperprior import default_penalty, precision_barrier
 from jaxrk_plus.estimators.neighbours import Neighbours
 from jaxrk_plus.estimators.sample import Sample
@@ -20,6 +21,7 @@ from jaxrk_plus.tuning import History, tune
 
 FIRST_ROWS = 1024
 _MOST_ROWS = 8192
+_MOST_FAILURES = 2  # Of solves, before tuning moves on to a finer precision.
 
 
 class Stage(NamedTuple):
@@ -59,6 +61,11 @@ def stages(
     elif plan and last > first:
         plan.append(Stage(last))
     return plan
+
+
+def refined(plan: list[Stage], refine: Callable | None) -> list[Stage]:
+    """Have a plan's first stage add the parameters, if there are any to add."""
+    return [plan[0]._replace(prepare=refine), *plan[1:]] if refine else plan
 
 
 class _Found(NamedTuple):
@@ -109,6 +116,9 @@ class Search:
             start, origin = stage.prepare(candidate), stage.prepare(origin)
             if (best := self._descend(start, stage)) is None:
                 return None
+            if number == 0 and best.loss > self.loss_by_chance:
+                moved = off_plateau(start, self.sample)
+                best = self._retried(moved, stage, best, self.loss_by_chance)
             if start.can_narrow():
                 if number == 0 and best.loss > self.loss_by_chance:
                     # Structure finer than the first kernel looks like none at all.
@@ -152,16 +162,19 @@ class Search:
         return best
 
     def _descend(self, start: Candidate, stage: Stage) -> _Found | None:
-        found = None
-        for dtype in self.precisions(start.on(self.columns), stage.rows):
+        found, precisions = None, self.precisions(start.on(self.columns), stage.rows)
+        for dtype in precisions:
+            patience = np.inf if dtype == precisions[-1] else _MOST_FAILURES
             with contextlib.suppress(FloatingPointError):
-                found = self._tune(start, stage, dtype)
+                found = self._tune(start, stage, dtype, patience)
                 start = found.candidate
-                if np.isnan(found.history.losses).sum() <= 2:
+                if np.isnan(found.history.losses).sum() <= patience:
                     break
         return found
 
-    def _tune(self, start: Candidate, stage: Stage, dtype: Any) -> _Found:
+    def _tune(
+        self, start: Candidate, stage: Stage, dtype: Any, patience: float
+    ) -> _Found:
         sample, criterion = self.sample.subset(stage.rows), self.criterion(
             stage.rows, dtype
         )
@@ -185,13 +198,15 @@ class Search:
         def report(history: History) -> None:
             loss = history.losses[history.best]
             self.report(f"tuning on {stage.rows} rows, loss {loss:.4f}")
+            if np.isnan(history.losses).sum() > patience:
+                raise StopIteration
 
         with jax.enable_x64(dtype == np.float64):
             _, history = tune(
                 _objective,
                 start,
                 args=(criterion, prior, sample, self.columns),
-                state=(np.zeros_like(sample.targets), np.zeros((), dtype)),
+                state=(criterion.first_start(sample), np.zeros((), dtype)),
                 frozen=Candidate.frozen,
                 first_step=0.4 if self.history["loss"] else 1.0,
                 callback=report,

@@ -67,6 +67,20 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "'auto', 'evidence', 'loo' or 'cv'",
         lambda v: v in ("auto", "evidence", "loo", "cv"),
     ),
+    "inference": (
+        "'laplace', 'ep' or 'mcmc'",
+        lambda v: v in ("laplace", "ep", "mcmc"),
+    ),
+    "link": (
+        "None, 'logit', 'probit' or 'softmax'",
+        lambda v: v in (None, "logit", "probit", "softmax"),
+    ),
+    "inducing": (
+        "'auto', None or a positive count",
+        lambda v: _auto(v) or v is None or _count(v, 1),
+    ),
+    "n_chains": ("two or more", lambda v: _count(v, 2)),
+    "n_steps": ("a count of 128 or more", lambda v: _count(v, 128)),
     "n_centers": (
         "None, a positive count or several",
         lambda v: v is None or _each(v, lambda m: _count(m, 1)),

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxrk_plus._arrays import is_traced
 from jaxrk_plus.linalg.gram import Gram, LowRankGram
@@ -76,6 +76,29 @@ def factorise(matrix: Float[Array, "*batch n n"]) -> Cholesky:
     return Cholesky(
         jnp.where(ok[..., None, None], factor.swapaxes(-1, -2), jnp.nan), ok
     )
+
+
+def plus_diagonal(matrix: Float[Array, "m m"], diagonal: ArrayLike) -> Array:
+    """Add to the diagonal in place; XLA would write a whole identity out first."""
+    index = np.arange(len(matrix), dtype=np.int32)
+    return matrix.at[index, index].add(
+        diagonal, indices_are_sorted=True, unique_indices=True, mode="promise_in_bounds"
+    )
+
+
+def with_rounding_jitter(
+    gram: Float[Array, "m m"],
+) -> tuple[Float[Array, "m m"], Array]:
+    """Add a Gram matrix's rounding error to its diagonal, so that points may repeat.
+
+    Returns:
+        The matrix, and what was added.
+    """
+    size = jnp.diagonal(gram).mean()
+    jitter = (
+        (len(gram) + 64) * jnp.finfo(gram.dtype).eps * jnp.where(size == 0, 1, size)
+    )
+    return plus_diagonal(gram, jitter), jitter
 
 
 def rough_whitener(matrix: Float[Array, "*batch r r"]) -> Float[Array, "*batch r r"]:

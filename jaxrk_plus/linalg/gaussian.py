@@ -51,6 +51,22 @@ def _log_normal_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
+def inverse_and_log_det(
+    matrix: Float[Array, "n n"],
+) -> tuple[Float[Array, "n n"], Float[Array, ""]]:
+    """Return both. Under `jit`, an inverse that nothing needs is not computed."""
+    system = factorise(matrix)
+    return system.inverse(), system.log_det()
+
+
+@inverse_and_log_det.defjvp
+def _inverse_and_log_det_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (inverse, log_det), (change,) = inverse_and_log_det(*primals), tangents
+    d_inverse = -matmul(matmul(inverse, change), inverse)
+    return (inverse, log_det), (d_inverse, jnp.sum(inverse * change))
+
+
+@jax.custom_jvp
 def solve_with_diagonal(
     covariance: Float[Array, "n n"], y: Float[Array, "n c"]
 ) -> tuple[Float[Array, "n c"], Float[Array, " n"]]:

@@ -119,6 +119,21 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     return (coef, scores), (d_coef, d_scores)
 
 
+@eqx.filter_custom_jvp
+def stationary(function: Any, problem: Any, solution: Any) -> Array:
+    """Return `function(problem, solution)`, whose slope in `solution` is zero there.
+
+    So a first derivative does not pass through the solution, but a second one does.
+    """
+    return function(problem, solution)
+
+
+@stationary.def_jvp
+def _stationary_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    function, problem, solution = primals
+    return eqx.filter_jvp(lambda p: function(p, solution), (problem,), (tangents[1],))
+
+
 def _tangent(function: Any, primal: Any, tangent: Any, like: Array) -> Array:
     """Differentiate `function` along `tangent`, whose leaves are `None` if zero."""
     if not jax.tree.leaves(tangent):

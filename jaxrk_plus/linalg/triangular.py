@@ -31,6 +31,11 @@ def symmetric_from_blocks(blocks: list[list[Array]]) -> Float[Array, "m m"]:
     return matrix
 
 
+def outer_square(rows: Float[Array, "m k"]) -> Float[Array, "m m"]:
+    """Return rows·rowsᵀ."""
+    return symmetric_from_blocks(lower_blocks(rows))
+
+
 def inverse_from_factor(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Return the inverse of factor·factorᵀ, growing it from its last corner."""
     n = len(factor)

@@ -37,6 +37,7 @@ from jaxrk_plus.models.folds import Folds, as_folds
 from jaxrk_plus.models.targets import as_outputs, standardization
 from jaxrk_plus.rkhs import Expansion, Vec
 from jaxrk_plus.rkhs.base import checked_vector
+from jaxrk_plus.rkhs.expansion import as_queries, in_blocks
 
 __all__ = ["GaussianProcess", "cv_loss", "fit", "log_evidence", "loo_loss"]
 
@@ -81,13 +82,13 @@ class GaussianProcess(Expansion):
             diag: Whether to give variances, shaped (m, c), or covariances, (m, m, c).
             with_noise: Whether to describe new observations instead.
         """
-        queries = self._embedded(inputs)
+        queries = as_queries(self.features, inputs)
         spread = (_variance if diag else _covariance)(self, queries, with_noise)
         return self(queries), self._shaped(spread[..., None] * self.scale**2)
 
     def log_density(self, inputs: ArrayLike | Vec, y: ArrayLike) -> Float[Array, ""]:
         """Return the joint log density of new observations `y`, noise included."""
-        queries = self._embedded(inputs)
+        queries = as_queries(self.features, inputs)
         observed = as_outputs(y, len(queries), len(self.scale)).astype(self.coef.dtype)
         errors = (observed - super().__call__(queries)) / self.scale
         constant = len(errors) * jnp.sum(jnp.log(self.scale) + _LOG_2PI / 2)
@@ -102,14 +103,11 @@ class GaussianProcess(Expansion):
         with_noise: bool = False,
     ) -> Float[Array, "count m *c"]:
         """Draw `count` functions from the posterior, jointly over `inputs`."""
-        queries = self._embedded(inputs)
+        queries = as_queries(self.features, inputs)
         root = square_root(_covariance(self, queries, with_noise))
         shape = as_count(count, "count"), len(queries), len(self.scale)
         draws = matmul(root, jax.random.normal(key, shape, root.dtype))
         return self(queries) + self._shaped(draws * self.scale)
-
-    def _embedded(self, inputs: ArrayLike | Vec) -> Vec:
-        return inputs if isinstance(inputs, Vec) else self.features.embed(inputs)
 
     def _shaped(self, values: Array) -> Array:
         return values[..., 0] if self._flat else values
@@ -124,13 +122,8 @@ def _variance(model: GaussianProcess, queries: Vec, with_noise: bool) -> Array:
     def explained(part: Vec) -> Array:
         return jnp.sum(model._whitened(part) ** 2, 0)
 
-    m = len(queries)
-    if m <= 2 * _QUERIES:
-        known = explained(queries)
-    else:
-        blocks = jnp.arange(m + -m % _QUERIES).reshape(-1, _QUERIES) % m
-        known = lax.map(jax.checkpoint(lambda i: explained(queries[i])), blocks).ravel()
-    return jnp.maximum(queries.diag_inner() - known[:m], 0) + with_noise * model.noise
+    known = in_blocks(explained, queries, _QUERIES)
+    return jnp.maximum(queries.diag_inner() - known, 0) + with_noise * model.noise
 
 
 @eqx.filter_jit

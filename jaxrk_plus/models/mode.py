@@ -1,7 +1,7 @@
-"""The mode of a softmax model under a Gaussian prior, by damped Newton steps."""
+"""The mode of a likelihood times a Gaussian prior, by damped Newton steps."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,24 +11,24 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrk_plus.linalg import Gram, NewtonSolver, default_tol, fence, implicit_optimum
-from jaxrk_plus.models.softmax import QuadraticLoss, SoftmaxCurvature, SoftmaxLoss
+from jaxrk_plus.linalg.krylov import Linear
+from jaxrk_plus.models.softmax import Likelihood, QuadraticLoss, SoftmaxLoss
 
-_MOST_CG_STEPS = 1000
+_MOST_CG_STEPS = np.int32(1000)
+_QUICK_SOLVE = 3  # A preconditioner is kept while solves take no more steps.
 _TRIAL_LENGTHS = np.append(0, 2.0 ** np.arange(-9, 2))
 
 
 class Settings(eqx.Module):
     """How to solve: which preconditioner to build, how accurately, for how long."""
 
-    invert: Callable[[Gram, SoftmaxCurvature], Callable] = eqx.field(static=True)
+    invert: Callable[[Any, Any], Callable] = eqx.field(static=True)
     tol: Float[Array, ""]
     max_iter: Int[Array, ""]
 
-    def solver(
-        self, gram: Gram, curvature: SoftmaxCurvature, tol: Array
-    ) -> NewtonSolver:
+    def solver(self, gram: Gram, curvature: Linear, tol: Array) -> NewtonSolver:
         inverse = self.invert(*lax.stop_gradient((gram, curvature)))
-        return NewtonSolver(inverse, tol, jnp.int32(_MOST_CG_STEPS))
+        return NewtonSolver(inverse, tol, _MOST_CG_STEPS)
 
 
 class Mode(NamedTuple):
@@ -54,14 +54,26 @@ class Mode(NamedTuple):
 
 
 def find_mode(
-    gram: Gram, loss: SoftmaxLoss, start: Float[Array, "n c"] | None, settings: Settings
+    gram: Gram,
+    loss: Likelihood,
+    start: Float[Array, "n c"] | None,
+    settings: Settings,
+    near: Float[Array, "n c"] | None = None,
 ) -> tuple[Mode, NewtonSolver]:
     """Minimise loss(Kα) + αᵀKα/2, differentiably in `gram` and `loss`.
+
+    Args:
+        gram: K.
+        loss: The loss.
+        start: Coefficients to start from.
+        settings: How to solve.
+        near: Scores at which the first step expands the loss. With an exact solve they
+            are a better warm start, as a new kernel moves them less than it moves α.
 
     Returns:
         The mode, and a solver for the Newton system there.
     """
-    mode = _newton(*lax.stop_gradient((gram, loss, start, settings)))
+    mode = _newton(*lax.stop_gradient((gram, loss, start, settings, near)))
     solver = settings.solver(gram, loss.curvature(mode.scores), settings.tol)
     coef, scores = implicit_optimum(gram, loss, solver, *mode[:2], mode.converged)
     return mode._replace(coef=coef, scores=scores), solver
@@ -87,17 +99,27 @@ def step_without(
 
 
 def _newton(
-    gram: Gram, loss: SoftmaxLoss, start: Array | None, settings: Settings
+    gram: Gram,
+    loss: Likelihood,
+    start: Array | None,
+    settings: Settings,
+    near: Array | None,
 ) -> Mode:
-    most_noise = 10 * default_tol(loss.counts.dtype)
+    origin = loss.origin()
+    most_noise = 10 * default_tol(origin.dtype)
 
-    def step(mode: Mode) -> Mode:
-        coef, scores = mode.coef, mode.scores
-        curvature = loss.curvature(scores)
+    def centre(mode: Mode) -> Array:
+        return mode.scores if near is None else jnp.where(mode.steps, mode.scores, near)
+
+    def step(mode: Mode, inverse: Linear) -> tuple[Mode, Array]:
+        coef, scores, at = mode.coef, mode.scores, centre(mode)
+        curvature, force = loss.curvature(at), loss.force(at)
+        if near is not None:
+            force += curvature(at - scores)
         # Rough steps far from the mode, and no finer than `tol` needs near it.
         needed = jnp.maximum(jnp.sqrt(mode.change), settings.tol / mode.change) / 3
-        solver = settings.solver(gram, curvature, jnp.minimum(needed, 0.2))
-        newton = solver(gram, curvature, loss.force(scores) - coef)
+        solver = NewtonSolver(inverse, jnp.minimum(needed, 0.2), _MOST_CG_STEPS)
+        newton = solver(gram, curvature, force - coef)
         change = _relative(newton.mx, scores)
         small = change <= settings.tol
         t = jnp.where(small, 1, _line_search(loss, coef, scores, newton.x, newton.mx))
@@ -108,23 +130,33 @@ def _newton(
         fresh = gram.apply(coef)
         noise = _relative(fresh - scores, scores)
         scores = jnp.where(noise < change / 30, fresh, scores)
-        settled = small & newton.converged
+        real = near is None or mode.steps > 0  # A step from `near` proves nothing.
+        settled = real & small & newton.converged
         converged = settled & (noise <= jnp.maximum(settings.tol, most_noise))
-        stalled = ~converged & (settled | ~(t * change > 0))
-        return Mode(coef, scores, mode.steps + 1, change, noise, converged, stalled)
+        stalled = real & ~converged & (settled | ~(t * change > 0))
+        moved = Mode(coef, scores, mode.steps + 1, change, noise, converged, stalled)
+        return moved, newton.steps
 
-    coef = scores = jnp.zeros_like(loss.counts)
+    def unfinished(mode: Mode) -> Array:
+        return ~mode.converged & ~mode.stalled & (mode.steps < settings.max_iter)
+
+    def with_one_inverse(mode: Mode) -> Mode:
+        inverse = settings.invert(gram, loss.curvature(centre(mode)))
+        return lax.while_loop(
+            lambda state: unfinished(state[0]) & (state[1] <= _QUICK_SOLVE),
+            lambda state: step(state[0], inverse),
+            (mode, jnp.int32(0)),
+        )[0]
+
+    coef = scores = origin
     if start is not None:
         # A start from another kernel can be worse than none, so take only what helps.
         reached = gram.apply(start)
         t = _line_search(loss, coef, scores, start, reached)
         coef, scores = t * start, t * reached
-    one, no = jnp.ones((), loss.counts.dtype), jnp.array(False)
-    return lax.while_loop(
-        lambda mode: ~mode.converged & ~mode.stalled & (mode.steps < settings.max_iter),
-        step,
-        Mode(coef, scores, jnp.int32(0), one, one, no, no),
-    )
+    one, no = jnp.ones((), origin.dtype), jnp.array(False)
+    first = Mode(coef, scores, jnp.int32(0), one, one, no, no)
+    return lax.while_loop(unfinished, with_one_inverse, first)
 
 
 def _relative(difference: Array, scores: Array) -> Array:
@@ -133,7 +165,7 @@ def _relative(difference: Array, scores: Array) -> Array:
 
 @jax.jit
 def _line_search(
-    loss: SoftmaxLoss, coef: Array, scores: Array, d_coef: Array, d_scores: Array
+    loss: Likelihood, coef: Array, scores: Array, d_coef: Array, d_scores: Array
 ) -> Array:
     """Find where the objective's slope, which outlasts its value in float32, is zero.
 

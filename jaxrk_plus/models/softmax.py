@@ -1,11 +1,14 @@
 """The softmax log loss and its derivatives."""
 
+import abc
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxrk_plus.linalg import Loss, fence, row_sums
+from jaxrk_plus.linalg.krylov import Linear
 
 
 def softmax(scores: Float[Array, "n c"]) -> Float[Array, "n c"]:
@@ -38,10 +41,25 @@ class SoftmaxCurvature(eqx.Module):
         return self.weights * self.probabilities * (1 - self.probabilities)
 
 
-class SoftmaxLoss(Loss):
+class Likelihood(Loss):
+    """Minus the log probability of some labels."""
+
+    @abc.abstractmethod
+    def origin(self) -> Float[Array, "n c"]:
+        """Return scores of zero."""
+
+    @abc.abstractmethod
+    def value(self, scores: Float[Array, "n c"]) -> Float[Array, ""]:
+        """Return the loss."""
+
+
+class SoftmaxLoss(Likelihood):
     """The log loss of scores against `counts`: weighted, and possibly soft, labels."""
 
     counts: Float[Array, "n c"]
+
+    def origin(self) -> Float[Array, "n c"]:
+        return jnp.zeros_like(self.counts)
 
     def value(self, scores: Float[Array, "n c"]) -> Float[Array, ""]:
         return -jnp.sum(self.counts * log_softmax(scores))
@@ -64,10 +82,10 @@ class QuadraticLoss(Loss):
 
     centre: Float[Array, "n c"]
     force_at_centre: Float[Array, "n c"]
-    hessian: SoftmaxCurvature
+    hessian: Linear
 
     def force(self, scores: Float[Array, "n c"]) -> Float[Array, "n c"]:
         return self.force_at_centre - self.hessian(scores - self.centre)
 
-    def curvature(self, scores: Float[Array, "n c"]) -> SoftmaxCurvature:
+    def curvature(self, scores: Float[Array, "n c"]) -> Linear:
         return self.hessian

@@ -42,6 +42,18 @@ def class_counts(
     return xp.where(valid[:, None] & (weights >= 0), weights * y, np.nan)
 
 
+def signed_class_counts(
+    y: ArrayLike, n: int, n_classes: int | None, sample_weight: ArrayLike | None
+) -> Float[Array, "n c"]:
+    """Like `class_counts`, where two classes are the default and may be -1 and 1."""
+    y = as_finite(y, "y")
+    if y.ndim == 1 and is_traced(y):
+        y, n_classes = jnp.where(jnp.all(abs(y) == 1), y > 0, y), n_classes or 2
+    elif y.ndim == 1 and np.all(np.abs(y) == 1):
+        y = np.asarray(y) > 0
+    return class_counts(y, n, n_classes, sample_weight)
+
+
 def as_outputs(y: ArrayLike, n: int, count: int | None = None) -> Float[Array, "n c"]:
     """Return real targets with one column for each output, and `count` if given."""
     array = as_finite(y, "y")

@@ -1,7 +1,11 @@
 """The kernel expansion that every fitted model predicts with."""
 
+from collections.abc import Callable
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus.rkhs.base import Vec
@@ -29,6 +33,21 @@ class Expansion(eqx.Module):
         each = inputs if listed else [inputs] * len(self.features)
         jobs = zip(self.features, self.coef.T, each, strict=True)  # type: ignore[arg-type]
         return jnp.hstack([_scores(f, a[:, None], x) for f, a, x in jobs]) + self.bias
+
+
+def as_queries(features: Vec, inputs: ArrayLike | Vec) -> Vec:
+    """Return points, or a vector, as a vector in the space of `features`."""
+    return inputs if isinstance(inputs, Vec) else features.embed(inputs)
+
+
+def in_blocks(answer: Callable[[Vec], Array], queries: Vec, size: int) -> Array:
+    """Return `answer(queries)`, which has a row for each, from `size` at a time."""
+    m = len(queries)
+    if m <= size:
+        return answer(queries)
+    blocks = jnp.arange(m + -m % size).reshape(-1, size) % m
+    rows = lax.map(jax.checkpoint(lambda index: answer(queries[index])), blocks)
+    return rows.reshape(-1, *rows.shape[2:])[:m]
 
 
 def _scores(features: Vec, coef: Array, inputs: object) -> Array:

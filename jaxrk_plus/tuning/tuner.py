@@ -83,7 +83,8 @@ def tune(
         tol: Stop when the loss is set to fall by less than this share of itself.
         atol: Or by less than this, for a loss with no natural zero, like a log density.
         max_iter: The most evaluations.
-        callback: Called with the history after each evaluation.
+        callback: Called with the history after each evaluation. It may raise
+            `StopIteration` to end tuning.
 
     Raises:
         FloatingPointError: If the loss or its gradient is not finite at the start.
@@ -123,9 +124,9 @@ def tune(
         history.params.append(chart.holding(current))
         if value <= history.losses[history.best]:
             history.best, history.state = len(history.losses) - 1, new_state
-        if callback:
-            callback(history)
         try:
+            if callback:
+                callback(history)
             point[movable] = search.send((value, gradient))
         except StopIteration as end:
             history.converged = bool(end.value)

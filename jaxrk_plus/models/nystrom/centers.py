@@ -61,20 +61,24 @@ def choose_centers(
 
 
 def as_centers(
-    features: Vec, centers: Any, weights: Any, key: PRNGKeyArray | None
+    features: Vec,
+    centers: Any,
+    weights: Any,
+    key: PRNGKeyArray | None,
+    name: str = "centers",
 ) -> Vec:
     """Read centres given as a vector, as points, or as a count and a key."""
     if centers is None:
-        raise TypeError("centers must be a vector, points or a number of rows to draw.")
+        raise TypeError(f"{name} must be a vector, points or a number of rows to draw.")
     if isinstance(centers, Integral):
         if key is None:
             raise ValueError(
-                "Drawing centres needs a key, such as key=jax.random.key(0)."
+                f"A number for {name} needs a key, such as key=jax.random.key(0)."
             )
         return choose_centers(key, features, int(centers), sample_weight=weights)
     vector = centers if isinstance(centers, Vec) else features.embed(centers)
     if len(vector) == 0:
-        raise ValueError("centers must hold at least one centre.")
+        raise ValueError(f"{name} must hold at least one point.")
     return features._in_one_space(vector)[1]
 
 

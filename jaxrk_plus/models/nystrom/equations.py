@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxrk_plus.linalg import Cholesky, matmul, require_memory
-from jaxrk_plus.linalg.factor import factorise
+from jaxrk_plus.linalg.factor import factorise, with_rounding_jitter
 from jaxrk_plus.linalg.triangular import lower_blocks, symmetric_from_blocks
 from jaxrk_plus.rkhs import Vec
 
@@ -122,12 +122,9 @@ class Equations(NamedTuple):
 
 @eqx.filter_jit
 def _basis(centers: Vec, head: int, intercept: bool, extra: Any) -> Basis:
-    gram, eye = centers.inner(), jnp.eye(len(centers), dtype=centers.dtype)
-    size = jnp.diagonal(gram).mean()
-    jitter = (
-        (len(gram) + 64) * jnp.finfo(gram.dtype).eps * jnp.where(size == 0, 1, size)
-    )
-    gram += (jitter + extra * size**2) * eye
+    gram, jitter = with_rounding_jitter(centers.inner())
+    eye = jnp.eye(len(gram), dtype=gram.dtype)
+    gram += extra * jnp.diagonal(gram).mean() ** 2 * eye
     first = factorise(gram[:head, :head])
     coupling = first.whiten(gram[:head, head:]).T
     rest = gram[head:, head:] - matmul(coupling, coupling.T)

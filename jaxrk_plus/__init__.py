@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     )
     from jaxrk_plus.estimators import NystromClassifier as NystromClassifier
     from jaxrk_plus.estimators import NystromRegressor as NystromRegressor
+    from jaxrk_plus.estimators import RBFNetClassifier as RBFNetClassifier
+    from jaxrk_plus.estimators import RBFNetRegressor as RBFNetRegressor
+    from jaxrk_plus.estimators import SVMClassifier as SVMClassifier
 
 __all__ = [
     "constraints",
@@ -41,6 +44,9 @@ _ESTIMATORS = (
     "KernelLogisticRegression",
     "NystromClassifier",
     "NystromRegressor",
+    "RBFNetClassifier",
+    "RBFNetRegressor",
+    "SVMClassifier",
 )
 
 

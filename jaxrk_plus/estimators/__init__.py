@@ -14,7 +14,13 @@ from jaxrk_plus.estimators.nystrom import (
     NystromEstimator,
     NystromRegressor,
 )
+from jaxrk_plus.estimators.rbfnet import (
+    RBFNetClassifier,
+    RBFNetEstimator,
+    RBFNetRegressor,
+)
 from jaxrk_plus.estimators.regressor import KernelRegressor
+from jaxrk_plus.estimators.svm import SVMClassifier
 
 __all__ = [
     "GPClassifier",
@@ -26,4 +32,8 @@ __all__ = [
     "NystromClassifier",
     "NystromEstimator",
     "NystromRegressor",
+    "RBFNetClassifier",
+    "RBFNetEstimator",
+    "RBFNetRegressor",
+    "SVMClassifier",
 ]

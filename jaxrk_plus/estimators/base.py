@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,15 +16,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxrk_plus._arrays import as_weights, in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
-from jaxrk_plus.estimators.columns import Columns
+from jaxrk_plus.estimators.columns import rescaled
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
-from jaxrk_plus.estimators.gaps import fill_gaps, safe_transform
+from jaxrk_plus.estimators.gaps import columns_for, fill_gaps, safe_transform
 from jaxrk_plus.estimators.inputs import Inputs, read_inputs
 from jaxrk_plus.estimators.layout import Bags, Layout, Nested
 from jaxrk_plus.estimators.predictor import Predictor, Query
 from jaxrk_plus.estimators.programs import make_room_for_programs
 from jaxrk_plus.estimators.progress import progress
-from jaxrk_plus.estimators.sample import Sample, merge_rows, repeats_of
+from jaxrk_plus.estimators.sample import Rows, Sample, merge_rows, repeats_of
 from jaxrk_plus.estimators.search import Search, Stage, stages
 from jaxrk_plus.estimators.settings import check_settings
 from jaxrk_plus.estimators.splits import with_folds
@@ -47,6 +48,7 @@ class Job(NamedTuple):
         settings: The model's own tuned numbers.
         sample: All the rows.
         tuning: The rows with their folds, where folds were made.
+        rows: The caller's rows.
         precisions: The precisions to try, cheapest first.
         scaled: Takes points as the user holds them to the columns of `sample`.
         seed: For random choices.
@@ -57,6 +59,7 @@ class Job(NamedTuple):
     settings: dict[str, Any]
     sample: Sample
     tuning: Sample
+    rows: Rows
     precisions: list
     scaled: Callable[[np.ndarray], np.ndarray]
     seed: int
@@ -107,8 +110,8 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """Say what kernel the model expects, or raise if it cannot take `sample`."""
 
     @abc.abstractmethod
-    def _criterion(self, rows: int, dtype: Any) -> Criterion:
-        """Return the loss to tune by."""
+    def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
+        """Return the loss to tune by on `sample`."""
 
     @abc.abstractmethod
     def _loss_by_chance(self, sample: Sample) -> float:
@@ -139,6 +142,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
     def _settings(self, sample: Sample) -> dict[str, tuple[float, bool]]:
         """Return the model's own tunable numbers, and whether the user gave each."""
         return {}
+
+    def _solvable(self, sample: Sample) -> Sample:
+        """Return the merged rows in the form that the model takes."""
+        return sample
 
     def _needs_folds(self) -> bool:
         return bool(self.tune)
@@ -198,11 +205,9 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         if is_regressor(self):
             sample = replace(sample, repeats=repeats_of(sample, rows))
         expectations = self._expectations(sample)
-        raw_columns = Columns.of(
-            sample.points, sample.weights if layout.plain else None
-        )
+        raw_columns = columns_for(self._given, sample)
         shift, scale = safe_transform(self._given, raw_columns)
-        sample = replace(sample, points=(sample.points - shift) / scale)
+        sample = replace(sample, points=rescaled(sample.points, shift, scale))
         columns = raw_columns.after(shift, scale)
 
         def precisions(kernel: Any, count: int) -> list:
@@ -214,6 +219,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         mode, tuning = self.tune if self.tune == "auto" else bool(self.tune), sample
         if self._needs_folds():
             tuning = with_folds(sample, rows, self.cv, y, groups, rng)
+        sample, tuning = self._solvable(sample), self._solvable(tuning)
         search = Search(
             tuning,
             columns,
@@ -230,11 +236,19 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         def job(candidate: Candidate) -> Job:
             kernel, scaled = (
                 candidate.on(columns),
-                lambda points: (points - shift) / scale,
+                partial(rescaled, shift=shift, scale=scale),
             )
             chosen = precisions(kernel, len(sample))
             return Job(
-                kernel, candidate.settings, sample, tuning, chosen, scaled, seed, report
+                kernel,
+                candidate.settings,
+                sample,
+                tuning,
+                rows,
+                chosen,
+                scaled,
+                seed,
+                report,
             )
 
         if mode:

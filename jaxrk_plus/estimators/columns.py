@@ -40,6 +40,12 @@ class Columns(eqx.Module):
         spread = np.where(varies, deviation * extent, _IGNORED)
         return cls(low + mean * extent, spread, 1 / deviation, varies)
 
+    @classmethod
+    def only_centred(cls, points: np.ndarray) -> "Columns":
+        """Find the middle of some shuffled `points`, and leave their units alone."""
+        ones = np.ones(points.shape[1])
+        return cls(np.median(points[:255], 0), ones, ones, ones > 0)
+
     def after(self, shift: Any, scale: Any) -> "Columns":
         """Describe the columns of `(points - shift) / scale`."""
         centre = (self.centre - shift) / scale
@@ -56,6 +62,12 @@ class Columns(eqx.Module):
         total = (self.varies / stretch**2).sum() + (self.varies.sum() == 0)
         count = self.varies.sum() + (self.varies.sum() == 0)
         return self.spread * stretch * (total / count) ** 0.5
+
+
+def rescaled(points: np.ndarray, shift: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Return (points - shift) / scale."""
+    moved = points - shift
+    return moved if np.all(scale == 1) else np.divide(moved, scale, out=moved)
 
 
 def _without_outliers(points: np.ndarray) -> np.ndarray:

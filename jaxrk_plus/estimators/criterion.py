@@ -27,6 +27,10 @@ class Criterion(eqx.Module):
         """Return the `start` of the first evaluation."""
         return np.zeros_like(sample.targets)
 
+    def penalty(self, settings: dict[str, Array]) -> Any:
+        """Return minus the log prior of the model's own settings."""
+        return 0.0
+
     def noise(self, settings: dict, loss: float, sample: Sample) -> float:
         """Return the variance left unexplained in a real target, at a weight of 1."""
         return 0.0

@@ -32,6 +32,13 @@ from jaxrk_plus.rkhs import CombVec, Vec, distances
 _ROWS = 256  # Enough to estimate a typical distance or variance.
 
 
+def columns_for(kernel: Kernel, sample: Sample) -> Columns:
+    """Measure the columns, as far as `kernel` needs it."""
+    if not any(map(_lacks_unit, parts(kernel))):
+        return Columns.only_centred(sample.points)
+    return Columns.of(sample.points, sample.weights if sample.layout.plain else None)
+
+
 def safe_transform(kernel: Kernel, columns: Columns) -> tuple[Any, Any]:
     """Return the shift and scale that `kernel` lets the points take before rounding."""
     shift, scale = columns.centre.copy(), columns.spread.copy()
@@ -80,7 +87,7 @@ def fill_gaps(
     def on_columns(part: Any, seen: np.ndarray) -> Kernel:
         if isinstance(part, FeatureMapKernel):
             return _with_feature_scales(part, points[:, seen])
-        if not len(seen):
+        if not len(seen) or getattr(part, "length_scale", 0) is not None:
             return part
         # Like terms that started alike would have equal gradients, and stay alike.
         kind = type(part), seen.tobytes(), _lacks_unit(part)

@@ -181,12 +181,12 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
             usual = int(3000 / self._functions ** (1 / 3))
         return rehearsed(min(len(sample), self._most_tuned(sample) or usual), refine)
 
-    def _criterion(self, rows: int, dtype: Any) -> Criterion:
+    def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
         return _Evidence(
             self._by,
             self._tuned_by,
             self.link_,
-            self._inducing_for(rows),
+            self._inducing_for(len(sample)),
             self._functions,
         )
 

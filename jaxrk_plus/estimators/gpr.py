@@ -178,7 +178,7 @@ class GPRegressor(KernelRegressor, EvidenceEstimator):
     def _kept(self, model: Any) -> gpr.GaussianProcess:
         return model
 
-    def _criterion(self, rows: int, dtype: Any) -> Criterion:
+    def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
         return _Density(
             self._by, self.hyperprior == "auto", self.tol or 0.1, self.max_iter
         )

@@ -104,8 +104,8 @@ class KernelLogisticRegression(KernelClassifier):
     def _expectations(self, sample: Sample) -> Expectations:
         return Expectations(unit=1.0, start=30.0, tie=0.5)
 
-    def _criterion(self, rows: int, dtype: Any) -> Criterion:
-        double = dtype == np.float64
+    def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
+        double, rows = dtype == np.float64, len(sample)
         if double and rows <= SMALL_ROWS:
             tol, solver = 1e-7, "cg"
         elif double:

@@ -3,7 +3,6 @@
 import abc
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,17 +12,21 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrk_plus._arrays import as_weights, bucket, in_dtype
-from jaxrk_plus.estimators.base import Job, KernelEstimator
-from jaxrk_plus.estimators.calibration import Link
+from jaxrk_plus.estimators.base import Job
 from jaxrk_plus.estimators.candidate import Candidate
-from jaxrk_plus.estimators.classifier import KernelClassifier
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.inputs import read_inputs
 from jaxrk_plus.estimators.layout import in_space_of
+from jaxrk_plus.estimators.least_squares import (
+    LeastSquaresClassifier,
+    LeastSquaresEstimator,
+    LogError,
+    is_one,
+)
 from jaxrk_plus.estimators.predictor import Predictor
 from jaxrk_plus.estimators.regressor import KernelRegressor
 from jaxrk_plus.estimators.sample import Sample
-from jaxrk_plus.estimators.search import Search, Stage, refined
+from jaxrk_plus.estimators.search import Stage, refined
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.models import Folds, nystrom
 from jaxrk_plus.models.nystrom.scoring import rmse
@@ -33,7 +36,7 @@ _MOST_CENTERS = 2048
 _ALL_FOLDS = 1024  # Above this many rows, one fold is held out.
 
 
-class NystromEstimator(KernelEstimator):
+class NystromEstimator(LeastSquaresEstimator):
     """Ridge regression on the span of some centres, for 10⁴ to 10⁷ rows.
 
     It tunes the kernel by the gradient of a held-out error, chooses the number of
@@ -162,21 +165,6 @@ class NystromEstimator(KernelEstimator):
     ) -> float:
         """Measure scores against encoded targets, as the setting `error` says."""
 
-    def _calibrate(self, scores: np.ndarray, sample: Sample) -> None:
-        """Learn what there is to learn from held-out scores."""
-
-    def _expectations(self, sample: Sample) -> Expectations:
-        return Expectations(sample.counts.mean(), None, tie=1.5)
-
-    def _settings(self, sample: Sample) -> dict[str, tuple[float, bool]]:
-        if _is_one(self.ridge):
-            return {"ridge": (np.ravel(self.ridge)[0], True)}
-        return {"ridge": (0.1 / min(len(sample), 2048), False)}
-
-    def _first_candidate(self, search: Search, mode: bool | str) -> Candidate:
-        candidate = super()._first_candidate(search, mode)
-        return replace(candidate, held=("ridge",) * _is_one(self.ridge))
-
     def _precisions(self, rounding: float, rows: int) -> list[Any]:
         # Whitening all centres, as float32 needs, costs more than float64 does.
         return super()._precisions(rounding, rows)[-1:]
@@ -186,28 +174,23 @@ class NystromEstimator(KernelEstimator):
 
     def _needs_path(self) -> bool:
         all_given = self.n_centers is None and not isinstance(self.centers, str)
-        return not ((all_given or _is_one(self.n_centers)) and _is_one(self.ridge))
+        return not ((all_given or is_one(self.n_centers)) and is_one(self.ridge))
 
     def _stages(
         self, candidate: Candidate, sample: Sample, refine: Callable | None
     ) -> list[Stage]:
-        varied = np.ptp(sample.targets, axis=0).any()
-        if not (varied and (refine or candidate.free_names())):
+        if not self._can_learn(candidate, sample, refine):
             return []
         usual = 16384 if len(sample) > 24576 else 8192
         last = min(len(sample), self._most_tuned(sample) or usual)
         plan = [Stage(4096), Stage(last)] if last > 8192 else [Stage(last)]
         return refined(plan, refine)
 
-    def _criterion(self, rows: int, dtype: Any) -> Criterion:
+    def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
+        rows = len(sample)
         most = _MOST_CENTERS if self.n_centers is None else int(np.max(self.n_centers))
         count = min(bucket(rows), most, max(384, bucket(rows // 16)))
-        return _HeldOutError(count, bool(self.fit_intercept), not _is_one(self.ridge))
-
-    def _loss_by_chance(self, sample: Sample) -> float:
-        mean = np.average(sample.targets, 0, sample.weights)
-        variance = np.average((sample.targets - mean) ** 2, 0, sample.weights).sum()
-        return np.log(variance or 1) / 2 - 0.03
+        return _HeldOutError(count, bool(self.fit_intercept), not is_one(self.ridge))
 
     def _solve(self, job: Job) -> tuple[Any, Any]:
         (dtype,), self.path_ = job.precisions, None
@@ -337,7 +320,7 @@ class NystromRegressor(NystromEstimator, KernelRegressor):
         return self.error(*pair, sample_weight=sample_weight)
 
 
-class NystromClassifier(NystromEstimator, KernelClassifier):
+class NystromClassifier(NystromEstimator, LeastSquaresClassifier):
     """Nyström ridge regression on class indicators; see `NystromEstimator`.
 
     Its probabilities are calibrated on the held-out scores of the path. It also takes
@@ -378,8 +361,6 @@ class NystromClassifier(NystromEstimator, KernelClassifier):
         self.class_weight = settings.pop("class_weight")
         NystromEstimator.__init__(self, **settings)
 
-    _link = Link()
-
     def partial_fit(  # type: ignore[override]
         self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
     ) -> Self:
@@ -406,17 +387,6 @@ class NystromClassifier(NystromEstimator, KernelClassifier):
         measure = rmse if self.error == "rmse" else self.error
         return measure(y, scores, sample_weight=sample_weight)
 
-    def _calibrate(self, scores: np.ndarray, sample: Sample) -> None:
-        self._link = Link.fit(scores, sample.targets, sample.weights)
-
-    def _scores(self, X: Any, *args: Any, **options: Any) -> np.ndarray:
-        scores = super()._scores(X, *args, **options)
-        return self._link(scores)
-
-
-def _is_one(value: Any) -> bool:
-    return value is not None and np.size(value) == 1
-
 
 def _folds(sample: Sample) -> Folds:
     assert sample.folds is not None
@@ -425,8 +395,8 @@ def _folds(sample: Sample) -> Folds:
     return jax.tree.map(lambda masks: masks[-1:], sample.folds)
 
 
-class _HeldOutError(Criterion):
-    """The log of the held-out RMSE, which is a normal log likelihood for each row."""
+class _HeldOutError(LogError):
+    """That of the model whose centres are the first rows."""
 
     count: int = eqx.field(static=True)
     intercept: bool = eqx.field(static=True)
@@ -437,7 +407,7 @@ class _HeldOutError(Criterion):
     ) -> tuple[Array, Array]:
         centers, ridge, barrier = features[: self.count], settings["ridge"], 0.0
         if self.relative:
-            barrier = jnp.minimum(jnp.log(ridge / 1e-10), 0) ** 2  # type: ignore[assignment]
+            barrier = self.barrier(ridge)  # type: ignore[assignment]
             ridge *= centers.diag_inner().mean()
         error = nystrom.holdout_loss(
             features,
@@ -450,16 +420,3 @@ class _HeldOutError(Criterion):
             solver="direct",
         )
         return jnp.log(error) / 2 + barrier, start
-
-    def stopping(self, sample: Sample) -> dict[str, Any]:
-        return {
-            "tol": 0.0,
-            "atol": 5e-4 if len(sample) <= 8192 else 2e-3,
-            "max_iter": 100,
-        }
-
-    def noise(self, settings: dict, loss: float, sample: Sample) -> float:
-        return np.exp(2 * loss) * sample.weights.mean() / sample.targets.shape[1]
-
-    def leeway(self, settings: dict) -> Any:
-        return np.inf

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrk_plus._arrays import in_dtype
+from jaxrk_plus.estimators.columns import rescaled
 from jaxrk_plus.estimators.inputs import Inputs
 from jaxrk_plus.estimators.layout import Bags, Layout, in_space_of, kernel_of
 from jaxrk_plus.kern.base import check_domain
@@ -63,7 +64,8 @@ class Predictor(eqx.Module):
         """Check `points`, and take them to the columns that the model was fitted on."""
         limit = np.finfo(self.expansion.coef.dtype).max
         with np.errstate(over="ignore"):
-            points = np.clip((points - self.shift) / self.scale, -limit, limit)
+            points = rescaled(points, self.shift, self.scale)
+        np.clip(points, -limit, limit, out=points)
         first = jax.tree.leaves(self.expansion.features, _is_vector)[0]
         check_domain(kernel_of(first), points)
         return points

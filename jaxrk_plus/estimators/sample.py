@@ -115,18 +115,36 @@ def merge_rows(
 ) -> tuple[Sample, Rows]:
     """Merge equal inputs into one row with their total weight and their mean target."""
     used = np.flatnonzero(weights)
-    _, first, inverse = np.unique(layout.keys(points)[used], True, True, axis=0)
+    first, inverse = _distinct(layout.keys(points)[used].astype(float, copy=False))
     order = rng.permutation(len(first))
     rows = Rows(used, np.argsort(order)[inverse], targets[used], weights[used])
     totals = np.bincount(rows.place, rows.weights)
-    sums = np.zeros((len(totals), targets.shape[1]))
-    np.add.at(sums, rows.place, rows.weights[:, None] * rows.targets)
+    sums = np.column_stack(
+        [np.bincount(rows.place, rows.weights * t) for t in rows.targets.T]
+    )
     return (
         Sample(
             *layout.take(points, used[first[order]]), sums / totals[:, None], totals
         ),
         rows,
     )
+
+
+def _distinct(rows: Float[np.ndarray, "n d"]) -> tuple[np.ndarray, np.ndarray]:
+    """Return `np.unique`'s index and inverse, in a third of its time. It spoils `rows`.
+
+    Each row becomes one string of bytes that sorts as its numbers would.
+    """
+    bits = np.ascontiguousarray(np.add(rows, 0.0, out=rows)).view(np.int64)  # No -0.
+    for part in np.array_split(bits, 1 + bits.size // 2**15):
+        part ^= part >> 63 | np.iinfo(np.int64).min
+        part.byteswap(inplace=True)
+    words = bits.view(f"S{8 * bits.shape[1]}")[:, 0]
+    order = words.argsort(kind="stable")
+    ranked = words[order]
+    new, inverse = np.append(True, ranked[1:] != ranked[:-1]), np.empty_like(order)
+    inverse[order] = np.cumsum(new) - 1
+    return order[new], inverse
 
 
 def repeats_of(sample: Sample, rows: Rows) -> Repeats:

@@ -85,7 +85,7 @@ class Search:
         raw_columns: The columns as the user holds them.
         hyperprior: `"auto"`, `None`, or a function of the kernel on raw columns.
         expectations: The model's part of the `"auto"` hyperprior.
-        criterion: Gives the criterion for a number of rows and a precision.
+        criterion: Gives the criterion for some rows and a precision.
         precisions: Lists the precisions to try, for a kernel and a number of rows.
         loss_by_chance: The loss below which the inputs evidently matter.
         report: Called with a line of text after each evaluation.
@@ -99,7 +99,7 @@ class Search:
     raw_columns: Columns
     hyperprior: Any
     expectations: Expectations
-    criterion: Callable[[int, Any], Criterion]
+    criterion: Callable[[Sample, Any], Criterion]
     precisions: Callable[[Any, int], list]
     loss_by_chance: float
     report: Callable[[str], None]
@@ -141,7 +141,7 @@ class Search:
             return []
         sample = self.sample.subset(stage.rows)
         near = Neighbours.of(sample, self.columns.lengths(origin.damping))
-        criterion = self.criterion(stage.rows, np.float64)
+        criterion = self.criterion(sample, np.float64)
         if (
             near.distance > 0
             and criterion.noise(best.candidate.settings, best.loss, sample) > near.noise
@@ -175,9 +175,8 @@ class Search:
     def _tune(
         self, start: Candidate, stage: Stage, dtype: Any, patience: float
     ) -> _Found:
-        sample, criterion = self.sample.subset(stage.rows), self.criterion(
-            stage.rows, dtype
-        )
+        sample = self.sample.subset(stage.rows)
+        criterion = self.criterion(sample, dtype)
         weights = sample.counts / sample.counts.max()
         effective_rows = np.array(weights.sum() ** 2 / (weights**2).sum())
         sample = sample.padded(dtype)
@@ -249,7 +248,7 @@ def _objective(
             if prior.choice is None
             else prior.choice(candidate.on(prior.raw_columns))
         )
-    extra = penalty / prior.effective_rows
+    extra = (penalty + criterion.penalty(settings)) / prior.effective_rows
     # The default hyperprior bounds the kernel, but not the model's own settings.
     if prior.choice != "auto" or settings:
         extra += precision_barrier(kernel, sample, criterion.leeway(settings))

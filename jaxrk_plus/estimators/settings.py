@@ -81,6 +81,26 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     ),
     "n_chains": ("two or more", lambda v: _count(v, 2)),
     "n_steps": ("a count of 128 or more", lambda v: _count(v, 128)),
+    "C": (
+        "None or a positive number",
+        lambda v: v is None or (isinstance(v, Real) and float(v) > 0),
+    ),
+    "multiclass": ("'ovo' or 'ovr'", lambda v: v in ("ovo", "ovr")),
+    "probability": ("True or False", _flag),
+    "solver": ("'decomposition' or 'qp'", lambda v: v in ("decomposition", "qp")),
+    "working_set": (
+        "None or an even count",
+        lambda v: v is None or (_count(v, 2) and v % 2 == 0),
+    ),
+    "training": (
+        "'two_block', 'joint' or 'fixed'",
+        lambda v: v in ("two_block", "joint", "fixed"),
+    ),
+    "learn_width": ("True or False", _flag),
+    "optimizer": (
+        "None or an optax optimiser",
+        lambda v: v is None or hasattr(v, "init"),
+    ),
     "n_centers": (
         "None, a positive count or several",
         lambda v: v is None or _each(v, lambda m: _count(m, 1)),

@@ -37,6 +37,10 @@ def rounding_in_float32(points: np.ndarray, resolution: Any = None) -> float:
     if points.size == 0:
         return 0.0
     with np.errstate(over="ignore"):
+        if resolution is not None:
+            most = max(points.max(), -points.min()) * 2.0**-24 / np.min(resolution)
+            if most < 1e-6:  # Too little to matter, so spare a pass over the points.
+                return float(most)
         moved = np.abs(points - points.astype(np.float32)).max(0)
     if resolution is None or np.size(resolution) not in (1, points.shape[1]):
         resolution = np.ones(points.shape[1])

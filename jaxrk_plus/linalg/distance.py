@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from jaxrk_plus.linalg.precision import fence, matmul
@@ -42,7 +43,9 @@ def squared_distances(
     u, v = (x - centre) / scale, (y - centre) / scale
     uu, vv = fence(jnp.sum(u * u, 1)), fence(jnp.sum(v * v, 1))
     reach = lax.stop_gradient(jnp.maximum(uu.max(), vv.max()))
-    eps, near = jnp.finfo(u.dtype).eps, reach <= _REACH[jnp.finfo(u.dtype).bits]
+    eps, near = jnp.finfo(u.dtype).eps, _for_all(
+        reach <= _REACH[jnp.finfo(u.dtype).bits]
+    )
     # Multiples of `grid` have exact products, and sums of products, within `reach`.
     # Rounding to no mantissa gives a power of two, which XLA's exp2 does not.
     grid = lax.reduce_precision(3 * jnp.sqrt(eps * (reach + eps)), 8, 0)
@@ -64,6 +67,17 @@ def squared_distances_from_products(dots: Array, xx: Array, yy: Array) -> Array:
     if dots is xx is yy:  # Then the norms need not even be computed.
         return jnp.zeros_like(dots)
     return _snap(xx + yy - 2 * dots, 8 * jnp.finfo(dots.dtype).eps * (xx + yy))
+
+
+@custom_vmap
+def _for_all(holds: Array) -> Array:
+    """Under `vmap`, choose one route for the batch, or else both would be computed."""
+    return holds
+
+
+@_for_all.def_vmap
+def _for_all_batched(size: int, batched: list, holds: Array) -> tuple[Array, bool]:
+    return _for_all(holds.all()), False
 
 
 def _expanded(u: Array, v: Array, uu: Array, vv: Array) -> Array:

@@ -30,6 +30,16 @@ class Gram(eqx.Module):
         chosen = jnp.arange(len(self))[:, None] == index
         return self.apply(chosen.astype(self.dtype))
 
+    def block(
+        self, rows: Int[Array, " q"], columns: Int[Array, " r"]
+    ) -> Float[Array, "*c q r"]:
+        """Return the entries at these rows and columns."""
+        return self.columns(columns)[..., rows, :]
+
+    def take(self, index: Int[Array, " r"]) -> "Gram":
+        """Return the Gram matrix of the elements at `index`."""
+        return StoredGram(self.block(index, index))
+
     def dense(self) -> Float[Array, "*c n n"]:
         """Return the whole matrix."""
         return self.columns(jnp.arange(len(self)))
@@ -58,6 +68,11 @@ class StoredGram(Gram):
 
     def columns(self, index: Int[Array, " r"]) -> Float[Array, "n r"]:
         return jnp.take(self.matrix, index, axis=0, mode="clip").T  # Rows are quicker.
+
+    def block(
+        self, rows: Int[Array, " q"], columns: Int[Array, " r"]
+    ) -> Float[Array, "q r"]:
+        return self.matrix.at[rows[:, None], columns].get(mode="promise_in_bounds")
 
     def dense(self) -> Float[Array, "n n"]:
         return self.matrix

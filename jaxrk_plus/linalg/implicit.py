@@ -111,8 +111,8 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         x, kx = newton(b[0] - curvature(b[1]))
         return jnp.stack([x, b[1] + kx])
 
-    d_gram = _tangent(lambda gram: gram.apply(coef), gram, tangents[0], scores)
-    d_force = _tangent(lambda loss: loss.force(scores), loss, tangents[1], scores)
+    d_gram = tangent_of(lambda gram: gram.apply(coef), gram, tangents[0], scores)
+    d_force = tangent_of(lambda loss: loss.force(scores), loss, tangents[1], scores)
     d_scores, d_coef = lax.custom_linear_solve(
         equations, jnp.stack([d_gram, d_force]), solve, transpose_solve
     )
@@ -134,7 +134,7 @@ def _stationary_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return eqx.filter_jvp(lambda p: function(p, solution), (problem,), (tangents[1],))
 
 
-def _tangent(function: Any, primal: Any, tangent: Any, like: Array) -> Array:
+def tangent_of(function: Any, primal: Any, tangent: Any, like: Array) -> Array:
     """Differentiate `function` along `tangent`, whose leaves are `None` if zero."""
     if not jax.tree.leaves(tangent):
         return jnp.zeros_like(like)

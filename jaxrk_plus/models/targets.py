@@ -46,12 +46,39 @@ def signed_class_counts(
     y: ArrayLike, n: int, n_classes: int | None, sample_weight: ArrayLike | None
 ) -> Float[Array, "n c"]:
     """Like `class_counts`, where two classes are the default and may be -1 and 1."""
-    y = as_finite(y, "y")
-    if y.ndim == 1 and is_traced(y):
-        y, n_classes = jnp.where(jnp.all(abs(y) == 1), y > 0, y), n_classes or 2
-    elif y.ndim == 1 and np.all(np.abs(y) == 1):
-        y = np.asarray(y) > 0
+    y, n_classes = _unsigned(y, n_classes)
     return class_counts(y, n, n_classes, sample_weight)
+
+
+def class_numbers(y: ArrayLike, n: int, n_classes: int | None) -> tuple[Any, int]:
+    """Read labels as `signed_class_counts` does, and count the classes.
+
+    Bad values raise `ValueError`. Traced ones cannot, so they turn into -1.
+    """
+    labels, n_classes = _unsigned(y, n_classes)
+    if labels.shape != (n,):
+        raise ValueError(f"y must have shape ({n},), not {labels.shape}.")
+    classes = n_classes or max(int(labels.max()) + 1, 2)
+    valid = (labels >= 0) & (labels < classes) & (labels % 1 == 0)
+    if is_traced(labels):
+        return jnp.where(valid, labels, -1).astype(jnp.int32), classes
+    if not valid.all():
+        raise ValueError(
+            f"y must hold -1 and 1, or class numbers from 0 to {classes - 1}, but row "
+            f"{np.argmin(valid)} does not."
+        )
+    return labels.astype(np.int32), classes
+
+
+def _unsigned(y: ArrayLike, n_classes: int | None) -> tuple[Any, int | None]:
+    labels = as_finite(y, "y")
+    if labels.ndim != 1:
+        return labels, n_classes
+    xp: Any = jnp if is_traced(labels) else np
+    signed = xp.all(xp.abs(labels) == 1)
+    return xp.where(signed, xp.maximum(labels, 0), labels), n_classes or (
+        2 if is_traced(labels) else None
+    )
 
 
 def as_outputs(y: ArrayLike, n: int, count: int | None = None) -> Float[Array, "n c"]:

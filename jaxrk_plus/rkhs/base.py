@@ -220,6 +220,11 @@ class Vec(Elements):
             [s.compact() if isinstance(s, Vec) else s for s in picked], ()
         )
 
+    def is_cheap(self) -> bool:
+        """@private Whether an inner product costs only one value of each kernel."""
+        within = (s.is_cheap() for s in self._sources if isinstance(s, Vec))
+        return all(map(is_pointwise, self.reduce)) and all(within)
+
     def weights(self) -> Float[Array, "len n"]:
         """Return $A$ as a dense matrix."""
         return transposed_matrix(self.reduce, self.n_atoms, self.dtype).T
@@ -265,15 +270,11 @@ class Vec(Elements):
             raise ValueError(f"{dtype} cannot number this many elements. Use float64.")
         x, y, *_ = [jnp.arange(v.n_atoms, dtype=dtype)[:, None] for v in vectors] * 2
         bare = [v._over(v._sources, ()) for v in vectors]
-        cheap = all(source._is_pointwise() for v in vectors for source in v._sources)
+        cheap = all(source.is_cheap() for v in vectors for source in v._sources)
         pairs = _Numbered(*bare)
         return Atoms(
             pairs, x, None if other is None else y, None if cheap else _REDUCED_TILE
         )
-
-    def _is_pointwise(self) -> bool:
-        within = (s._is_pointwise() for s in self._sources if isinstance(s, Vec))
-        return all(map(is_pointwise, self.reduce)) and all(within)
 
     def _joined(self, other: "Vec") -> tuple[Self, tuple[Chain, Chain]]:
         """Return the atoms of both vectors, and the chain that makes each of them."""

@@ -29,6 +29,14 @@ class TiledGram(Gram):
     def columns(self, index: Int[Array, " r"]) -> Float[Array, "n r"]:
         return self.vector.inner(self.vector[index])
 
+    def block(
+        self, rows: Int[Array, " q"], columns: Int[Array, " r"]
+    ) -> Float[Array, "q r"]:
+        return self.vector[rows].inner(self.vector[columns])
+
+    def take(self, index: Int[Array, " r"]) -> "TiledGram":
+        return TiledGram(self.vector[index].compact())
+
     def dense(self) -> Float[Array, "n n"]:
         return self.vector.inner()
 

@@ -10,10 +10,10 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxrk_plus._arrays import as_count, as_weights
-from jaxrk_plus.kern.base import part_columns
 from jaxrk_plus.linalg import matmul
 from jaxrk_plus.linalg.factor import factorise
-from jaxrk_plus.rkhs import FiniteVec, Vec
+from jaxrk_plus.models.kmeans import column_units, is_plain, lloyd
+from jaxrk_plus.rkhs import Vec
 from jaxrk_plus.rkhs.base import checked_vector
 
 Method = Literal["uniform", "pivoted", "leverage", "kmeans"]
@@ -54,7 +54,7 @@ def choose_centers(
     }
     if method not in methods:
         raise ValueError(f"method must be one of {list(methods)}, not {method!r}.")
-    if method == "kmeans" and not _is_plain(features):
+    if method == "kmeans" and not is_plain(features):
         raise ValueError("k-means needs plain points. Use the method 'pivoted'.")
     weights = as_weights(sample_weight, n, "sample_weight")
     return _chosen(key, features, weights, int(count), methods[method])
@@ -137,34 +137,7 @@ def _leverage(key: PRNGKeyArray, pool: Vec, usable: Array, count: int) -> Vec:
 
 
 def _kmeans(key: PRNGKeyArray, pool: Any, usable: Array, count: int) -> Vec:
-    points, unit = lax.stop_gradient(pool.insp_pts), jnp.ones(
-        pool.n_columns, pool.dtype
-    )
-    for part, columns in part_columns(lax.stop_gradient(pool.k), pool.n_columns):
-        if (scale := getattr(part, "length_scale", None)) is not None and len(columns):
-            unit = unit.at[columns].set(jnp.asarray(scale, pool.dtype))
-    scaled = ((points - points.mean(0)) / unit).astype(jnp.float32)
-
-    def step(_: Array, centers: Array) -> Array:
-        at = ((centers - points.mean(0)) / unit).astype(jnp.float32)
-        nearest = lax.map(
-            lambda point: jnp.argmin(jnp.sum(at**2, 1) / 2 - matmul(at, point)),
-            scaled,
-            batch_size=1024,
-        )
-        sums = jax.ops.segment_sum(
-            usable[:, None] * jnp.column_stack([points, jnp.ones_like(points[:, 0])]),
-            nearest,
-            count,
-        )
-        return jnp.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:], centers)
-
-    return pool.embed(lax.fori_loop(0, _ROUNDS, step, points[:count]))
-
-
-def _is_plain(features: Vec) -> bool:
-    return (
-        isinstance(features, FiniteVec)
-        and not features.reduce
-        and not isinstance(features.insp_pts, Vec)
-    )
+    points, unit = lax.stop_gradient(pool.insp_pts), column_units(pool)
+    origin = points.mean(0)
+    scaled = ((points - origin) / unit).astype(jnp.float32)
+    return pool.embed(origin + unit * lloyd(scaled, usable, scaled[:count]))

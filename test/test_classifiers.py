@@ -200,7 +200,7 @@ def test_the_svm_is_libsvms_on_the_callers_rows():
 def test_the_svm_keeps_only_its_support_vectors(rng):
     x = rng.normal(size=(3000, 40))
     x[:, 0] += 5 * np.sign(x[:, 0])
-    model = SVMClassifier(LinearKernel(1.0), C=1, probability=False).fit(x, x[:, 0] > 0)
+    model = SVMClassifier(LinearKernel(), C=1, probability=False).fit(x, x[:, 0] > 0)
     assert len(model.support_) < 64 and len(pickle.dumps(model)) < x.nbytes / 20
 
 

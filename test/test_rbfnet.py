@@ -1,4 +1,4 @@
-"""The RBF network against ridge regression, written-out objectives and known answers."""
+"""The RBF network against ridge regression and written-out objectives."""
 
 import re
 import runpy
@@ -24,11 +24,9 @@ X, X_NEW = np.random.default_rng(0).normal(size=(2, 90, 2)) * 1.5
 TRUE = np.array([[-1.5, 0.5], [1.0, 1.0], [0.5, -1.5]])
 Y = gaussian(X, TRUE, 0.9) @ [[1, 0], [-2, 1], [1, 3]]
 NOISY = Y + 0.2 * np.sin(50 * X)
-FEATURES, KEY, FOLDS = (
-    FiniteVec(GaussianKernel(0.9), X),
-    jax.random.key(0),
-    np.arange(90) % 3,
-)
+KEY, FOLDS = jax.random.key(0), np.arange(90) % 3
+with jax.enable_x64():
+    FEATURES = FiniteVec(GaussianKernel(0.9), X)
 
 
 def test_the_weights_are_ridge_regressions():

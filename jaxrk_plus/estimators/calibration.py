@@ -52,7 +52,9 @@ def calibrated(
 
     def loss(logs: np.ndarray) -> float:
         fitted = log_softmax(type(first)(*np.exp(logs))(known), 1)
-        return (np.sum((logs - start) ** 2) / 2 - np.sum(counts * fitted)) / len(rows)
+        # The prior is looser downwards, so that useless scores can count for nothing.
+        moves = (logs - start) / np.where(logs < start, 3, 1)
+        return (moves @ moves / 2 - np.sum(counts * fitted)) / len(rows)
 
     bounds = np.add.outer(start, [-5, 5])
     found = minimize(loss, start, method="L-BFGS-B", bounds=bounds)

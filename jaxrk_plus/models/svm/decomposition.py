@@ -105,11 +105,12 @@ def decompose(
         )
         return checked(last.coef, last.steps)
 
-    return lax.while_loop(
+    found = lax.while_loop(
         lambda dual: unfinished(jnp.maximum(tol, dual.noise), dual),
         descend,
         checked(start, jnp.int32(0)),
     )
+    return found._replace(coef=box.snapped(found.coef))
 
 
 def _less_product(

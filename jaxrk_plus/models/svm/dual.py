@@ -11,6 +11,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrk_plus.linalg import fence
+
 
 class Box(NamedTuple):
     """The bounds on β. A row with no weight has both at zero."""
@@ -42,6 +44,14 @@ class Box(NamedTuple):
         level = own <= least * (1 + 16 * jnp.finfo(coef.dtype).eps)
         return coef * jnp.where(level, 1, least / own)
 
+    def snapped(self, coef: Array) -> Array:
+        """Put on its bound what only rounding keeps off it, lest it count as free."""
+        size = jnp.minimum(self.high - self.low, jnp.abs(coef).max())
+        for end in self:
+            near = jnp.abs(coef - end) <= 32 * jnp.finfo(coef.dtype).eps * size
+            coef = jnp.where(near, end, coef)
+        return coef
+
     def extremes(self, coef: Array, slack: Array) -> tuple[Array, Array]:
         """Return the most slack of a row that can rise, and the least that can fall.
 
@@ -58,7 +68,7 @@ class Box(NamedTuple):
         # With one class only, the interval has one end.
         known = jnp.isfinite(ends)
         middle = jnp.where(known, ends, 0).sum() / jnp.maximum(known.sum(), 1)
-        mean = jnp.where(free, slack, 0).sum() / jnp.maximum(free.sum(), 1)
+        mean = fence(jnp.where(free, slack, 0).sum()) / jnp.maximum(free.sum(), 1)
         return jnp.where(free.any(), mean, middle)
 
 

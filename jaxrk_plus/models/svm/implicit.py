@@ -7,6 +7,7 @@ on the margin and the sum stays zero, which is one linear system in the free row
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -16,42 +17,57 @@ from jaxrk_plus.linalg.factor import factorise, plus_diagonal, with_rounding_jit
 from jaxrk_plus.linalg.implicit import tangent_of
 from jaxrk_plus.linalg.krylov import Linear, iterate
 from jaxrk_plus.models.svm.dual import Box, Dual
+from jaxrk_plus.models.svm.schemes import Problems
 
 _MOST_FACTORED = 2048
 _MOST_CG_STEPS = 2000
 
 
+Stack = Float[Array, "p m"]
+
+
 @eqx.filter_custom_jvp
-def implicit_dual(
-    gram: Gram, limits: Float[Array, " n"], signs: Float[Array, " n"], dual: Dual
-) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-    """Return `dual`'s β and slack, as differentiable functions of `gram` and `limits`.
+def implicit_duals(
+    gram: Gram, limits: Stack, problems: Problems, duals: Dual
+) -> tuple[Stack, Stack]:
+    """Return each dual's β and slack, differentiable in `gram` and `limits`.
 
-    Derivatives are NaN unless it converged.
+    Derivatives are NaN unless it converged. This takes all problems at once because,
+    inside a loop, jax 0.10 would drop the rule from a second derivative.
     """
-    return dual.coef, dual.slack
+    return duals.coef, duals.slack
 
 
-@implicit_dual.def_jvp
-def _implicit_dual_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    gram, limits, signs, dual = primals
-    coef, slack = implicit_dual(*primals)
-    box = Box.of(signs, limits)
-    free = box.free(coef)
-    # A row with no weight yet would go to its bound if it lies inside the margin.
-    inside = signs * (slack - box.bias(coef, slack)) > 0
-    capped = jnp.where(limits > 0, ~free & (coef != 0), inside)
+@implicit_duals.def_jvp
+def _implicit_duals_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    gram, limits, problems, duals = primals
+    solved = implicit_duals(*primals)
 
-    d_coef = jnp.zeros_like(coef)
-    if tangents[1] is not None:
-        d_coef = jnp.where(capped, signs * tangents[1], 0)
-    d_slack = -tangent_of(lambda gram: gram @ coef, gram, tangents[0], coef)
-    solve = _solver(gram, free, dual.converged)
-    wanted = solve(jnp.where(free, d_slack - gram @ d_coef, 0))
-    per_bias = solve(free.astype(coef.dtype))
-    total = jnp.where(free.any(), per_bias.sum(), 1)
-    d_coef += wanted - per_bias * (jnp.sum(wanted + d_coef) / total)
-    return (coef, slack), (d_coef, d_slack - gram @ d_coef)
+    @jax.checkpoint
+    def change(inputs: tuple) -> tuple[Array, Array]:
+        problem, limits, d_limits, (coef, slack), ok = inputs
+        own, box = problem.part_of(gram), Box.of(problem.signs, limits)
+        free = box.free(coef)
+        # A row with no weight yet would go to its bound if it lies inside the margin.
+        inside = problem.signs * (slack - box.bias(coef, slack)) > 0
+        capped = jnp.where(limits > 0, ~free & (coef != 0), inside)
+        d_coef = jnp.zeros_like(coef)
+        if d_limits is not None:
+            d_coef = jnp.where(capped, problem.signs * d_limits, 0)
+        d_slack = -tangent_of(
+            lambda g: problem.part_of(g) @ coef, gram, tangents[0], coef
+        )
+
+        solve = _solver(own, free, ok)
+        wanted = solve(jnp.where(free, d_slack - own @ d_coef, 0))
+        per_bias = solve(free.astype(coef.dtype))
+        total = jnp.where(free.any(), per_bias.sum(), 1)
+        d_coef += wanted - per_bias * (jnp.sum(wanted + d_coef) / total)
+        return d_coef, d_slack - own @ d_coef
+
+    return solved, lax.map(
+        change, (problems, limits, tangents[1], solved, duals.converged)
+    )
 
 
 def _solver(gram: Gram, free: Bool[Array, " n"], ok: Array) -> Linear:

@@ -1,5 +1,6 @@
 """Checking an SVM's arguments, solving its problems, and its held-out loss."""
 
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -18,20 +19,24 @@ from jaxrk_plus._arrays import (
     bucket,
     is_traced,
 )
-from jaxrk_plus.linalg import Gram, StoredGram, default_tol, require_memory
+from jaxrk_plus.linalg import Gram, default_tol, fence, require_memory
 from jaxrk_plus.models.folds import Folds, as_folds
 from jaxrk_plus.models.softmax import log_softmax
 from jaxrk_plus.models.svm.decomposition import decompose
 from jaxrk_plus.models.svm.dual import Box, Dual
-from jaxrk_plus.models.svm.implicit import implicit_dual
+from jaxrk_plus.models.svm.implicit import implicit_duals
 from jaxrk_plus.models.svm.interior import interior_point
-from jaxrk_plus.models.svm.schemes import Problems, Scheme, SupportVectorModel, by_class
+from jaxrk_plus.models.svm.schemes import (
+    WHOLE,
+    Problems,
+    Scheme,
+    SupportVectorModel,
+    by_class,
+)
 from jaxrk_plus.models.targets import class_numbers
 from jaxrk_plus.rkhs import Vec, gram_operator
 from jaxrk_plus.rkhs.base import checked_vector
 from jaxrk_plus.rkhs.gram import Storage
-
-_WHOLE = 1024  # Up to this many rows are one working set.
 
 
 class CrossValidation(NamedTuple):
@@ -158,33 +163,31 @@ class _Task(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.labels), 1 if self.scheme == "binary" else self.classes
 
-    def operator(self) -> Gram:
-        given = self.gram
-        return given if isinstance(given, Gram) else gram_operator(self.features, given)
-
     def limits(self, weights: Array) -> Array:
         hard = jnp.isinf(self.C)
         return jnp.where(
             hard & (weights > 0), jnp.inf, jnp.where(hard, 0, self.C) * weights
         )
 
-    def solve(self, gram: Gram, weights: Array, start: Array) -> SupportVectorModel:
+    def solve(
+        self, weights: Float[Array, "q n"], start: Float[Array, "q n k"]
+    ) -> SupportVectorModel:
+        """Fit a stack of models, one for each set of weights, on one Gram matrix."""
+        gram = self.gram
+        if not isinstance(gram, Gram):
+            gram = gram_operator(self.features, gram)
         problems = Problems.of(self.labels, self.classes, self.scheme, self.largest)
         signs = problems.signs.astype(weights.dtype)
-        limits = self.limits(weights[problems.rows] * jnp.abs(signs))
+        limits = self.limits(weights[:, problems.rows] * jnp.abs(signs))
 
-        def own(gram: Gram, rows: Array) -> Gram:
-            if self.scheme != "ovo":
-                return gram
-            part = gram.take(jnp.maximum(rows, 0))
-            return StoredGram(part.dense()) if len(rows) <= _WHOLE else part
-
-        def optimum(problem: tuple) -> Dual:
-            rows, signs, limits, start = problem
-            part, box = own(lax.stop_gradient(gram), rows), Box.of(signs, limits)
+        def optimum(inputs: tuple) -> Dual:
+            problem, limits, start = inputs
+            part, signs = problem.part_of(
+                lax.stop_gradient(gram)
+            ), problem.signs.astype(start.dtype)
+            box, tol = Box.of(signs, limits), lax.stop_gradient(self.tol)
             if self.by_qp:
                 start = interior_point(part.dense(), signs, box)
-            tol = lax.stop_gradient(self.tol)
             return decompose(
                 part,
                 signs,
@@ -195,36 +198,42 @@ class _Task(NamedTuple):
                 self.max_iter,
             )
 
-        @jax.checkpoint
-        def differentiable(problem: tuple) -> tuple[Array, Array, Array]:
-            rows, signs, limits, dual = problem
-            coef, slack = implicit_dual(own(gram, rows), limits, signs, dual)
-            return coef, slack, Box.of(signs, limits).bias(coef, slack)
+        every = jax.tree.map(lambda a: jnp.tile(a, (len(weights), 1)), problems)
+        flat = limits.reshape(every.rows.shape)
+        first = start[:, problems.rows, problems.columns].reshape(flat.shape)
+        duals = lax.map(optimum, lax.stop_gradient((every, flat, first)))
+        duals = Dual(*implicit_duals(gram, flat, every, duals), *duals[2:])
+        duals = jax.tree.map(lambda a: a.reshape(len(weights), -1, *a.shape[1:]), duals)
 
-        each = problems.rows, signs, limits
-        first = start[problems.rows, problems.columns]
-        duals = lax.map(optimum, lax.stop_gradient((*each, first)))
-        coef, slack, bias = lax.map(differentiable, (*each, duals))
         # Traced values that are wrong cannot raise.
-        valid = (weights.min() >= 0) & (self.C > 0) & (self.labels.min() >= 0)
-        ovo = self.scheme == "ovo"
-        valid &= (
-            not ovo
-            or jnp.bincount(self.labels, length=self.classes).max() <= self.largest
-        )
-        return SupportVectorModel(
-            features=self.features,
-            coef=problems.gathered(coef, self.shape),
-            bias=bias + jnp.where(valid, 0, jnp.nan),
-            margins=problems.gathered(1 - signs * (slack - bias[:, None]), self.shape),
-            objective=-jnp.sum(coef * (signs + slack), 1) / 2,
-            gap=duals.gap.max(),
-            noise=duals.noise.max(),
-            converged=duals.converged.all() & valid,
-            steps=duals.steps.sum(),
-            scheme=self.scheme,
-            _members=by_class(self.labels, self.classes, self.largest) if ovo else None,
-        )
+        valid, ovo = (weights.min() >= 0) & (self.C > 0) & (
+            self.labels.min() >= 0
+        ), self.scheme == "ovo"
+        if ovo:
+            valid &= (
+                jnp.bincount(self.labels, length=self.classes).max() <= self.largest
+            )
+
+        def model(limits: Array, dual: Dual) -> SupportVectorModel:
+            bias = jax.vmap(Box.bias)(Box.of(signs, limits), dual.coef, dual.slack)
+            margins = 1 - signs * (dual.slack - fence(bias)[:, None])
+            return SupportVectorModel(
+                features=None,  # type: ignore[arg-type]
+                coef=problems.gathered(dual.coef, self.shape),
+                bias=bias + jnp.where(valid, 0, jnp.nan),
+                margins=problems.gathered(margins, self.shape),
+                objective=-fence(jnp.sum(dual.coef * (signs + dual.slack), 1)) / 2,
+                gap=dual.gap.max(),
+                noise=dual.noise.max(),
+                converged=dual.converged.all() & valid,
+                steps=dual.steps.sum(),
+                scheme=self.scheme,
+                _members=(
+                    by_class(self.labels, self.classes, self.largest) if ovo else None
+                ),
+            )
+
+        return jax.vmap(model)(limits, duals)
 
 
 def _task(
@@ -261,7 +270,7 @@ def _task(
         largest = largest_class or n if is_traced(labels) else np.bincount(labels).max()
         largest = min(n, bucket(2 * int(largest)) // 2)
         size = 2 * largest
-    usual = size if size <= _WHOLE else min(max(size // 320 * 64, 256), _WHOLE)
+    usual = size if size <= WHOLE else min(max(size // 320 * 64, 256), WHOLE)
     count = min(working_set or usual, size)
     held = size if solver == "qp" else count
     require_memory(
@@ -271,7 +280,7 @@ def _task(
         "Use solver='decomposition' and working_set=None.",
     )
     # Picking cheap kernel values out of a large matrix is slower than computing them.
-    if gram == "auto" and features.is_cheap() and (n > _WHOLE or scheme == "ovo"):
+    if gram == "auto" and features.is_cheap() and (n > WHOLE or scheme == "ovo"):
         gram = "tiled"
     return _Task(
         features,
@@ -302,28 +311,20 @@ def _start(start: ArrayLike | None, shape: tuple, dtype: Any) -> Any:
 
 @eqx.filter_jit
 def _fit(task: _Task, start: Array) -> SupportVectorModel:
-    return task.solve(task.operator(), task.weights, start)
+    stack = task.solve(task.weights[None], start[None])
+    return replace(jax.tree.map(lambda a: a[0], stack), features=task.features)
 
 
 @eqx.filter_jit
 def _cross_validate(
     task: _Task, folds: Folds, slope: Array, start: Array
 ) -> CrossValidation:
-    gram, own = task.operator(), task.labels[:, None] == np.arange(task.classes)
-
-    def fold(inputs: tuple) -> tuple[Array, Array]:
-        train, test, start = inputs
-        model = task.solve(gram, task.weights * train, start)
-        margins = model.margins
-        if task.scheme == "ovr":
-            scores = jnp.where(own, margins, -margins)
-        else:
-            scores = jnp.where(own, 0, -margins)
-        losses = -jnp.sum(
-            own * log_softmax(slope * scores) * (test * task.weights)[:, None]
-        )
-        return losses + jnp.where(model.converged, 0, jnp.nan), model.coef
-
-    losses, coef = lax.map(fold, (folds.train, folds.test, start))
-    held_out = jnp.sum(folds.test * task.weights)
-    return CrossValidation(losses.sum() / held_out, lax.stop_gradient(coef))
+    models = task.solve(task.weights * folds.train, start)
+    own = task.labels[:, None] == np.arange(task.classes)
+    scores = jnp.where(
+        own, models.margins if task.scheme == "ovr" else 0, -models.margins
+    )
+    logs, held_out = jax.vmap(log_softmax)(slope * scores), folds.test * task.weights
+    loss = -jnp.sum(own * logs * held_out[..., None]) / held_out.sum()
+    failure = jnp.where(models.converged.all(), 0, jnp.nan)
+    return CrossValidation(loss + failure, lax.stop_gradient(models.coef))

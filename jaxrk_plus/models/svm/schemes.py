@@ -1,7 +1,7 @@
 """How classes are split into two-class problems, and the model that results."""
 
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -11,24 +11,29 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrk_plus._arrays import bucket
+from jaxrk_plus.linalg import Gram, StoredGram
 from jaxrk_plus.rkhs import Expansion, Vec
 from jaxrk_plus.rkhs.expansion import as_queries
+
+WHOLE = 1024  # Up to this many rows are one working set.
 
 Scheme = Literal["binary", "ovo", "ovr"]
 
 
-class Problems(NamedTuple):
+class Problems(eqx.Module):
     """Two-class problems, each padded to one length with signs of zero.
 
     Attributes:
         rows: The training rows of each.
         columns: For each of those, the column of `SupportVectorModel.coef` it fills.
         signs: Their labels in that problem.
+        subsets: Whether a problem has only some of the rows.
     """
 
     rows: Int[Array, "p m"]
     columns: Int[Array, "p m"]
     signs: Int[Array, "p m"]
+    subsets: bool = eqx.field(static=True)
 
     @classmethod
     def of(
@@ -39,11 +44,20 @@ class Problems(NamedTuple):
             pairs = np.column_stack(np.triu_indices(classes, 1))
             rows = by_class(labels, classes, largest)[pairs].reshape(len(pairs), -1)
             signs = (rows >= 0) * np.repeat([1, -1], largest)
-            return cls(rows, jnp.asarray(np.repeat(pairs[:, ::-1], largest, 1)), signs)
+            return cls(
+                rows, jnp.asarray(np.repeat(pairs[:, ::-1], largest, 1)), signs, True
+            )
         positive = np.arange(classes)[:, None] if scheme == "ovr" else np.ones((1, 1))
         signs = jnp.where(labels == positive, 1, -1) * (labels >= 0)
         columns, rows = jnp.indices(signs.shape)
-        return cls(rows, columns, signs)
+        return cls(rows, columns, signs, False)
+
+    def part_of(self, gram: Gram) -> Gram:
+        """For a single problem, return the Gram matrix of its rows."""
+        if not self.subsets:
+            return gram
+        part = gram.take(jnp.maximum(self.rows, 0))
+        return StoredGram(part.dense()) if len(self.rows) <= WHOLE else part
 
     def gathered(
         self, values: Float[Array, "p m"], shape: tuple

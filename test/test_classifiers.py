@@ -12,10 +12,16 @@ from sklearn.metrics import log_loss
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from jaxrk_plus import GPClassifier, RBFNetClassifier, RBFNetRegressor, SVMClassifier
+from jaxrk_plus import (
+    GPClassifier,
+    KernelLogisticRegression,
+    RBFNetClassifier,
+    RBFNetRegressor,
+    SVMClassifier,
+)
 from jaxrk_plus.estimators import gpc
 from jaxrk_plus.estimators.calibration import Coupling
-from jaxrk_plus.kern import GaussianKernel, LinearKernel
+from jaxrk_plus.kern import GaussianKernel, GenGaussKernel, LinearKernel
 
 X, X_NEW = np.random.default_rng(0).normal(size=(200, 2)).reshape(2, 100, 2)
 Y, Y_NEW = ((x.prod(1) > 0).astype(int) for x in (X, X_NEW))
@@ -237,3 +243,53 @@ def test_the_rbf_regressor_shifts_with_its_targets_and_reports_raw_centres():
     assert_allclose(
         basis @ np.linalg.lstsq(basis, model.predict(x))[0], model.predict(x), atol=1e-6
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "Model", [GPClassifier, SVMClassifier, KernelLogisticRegression]
+)
+def test_a_crowd_of_nearly_equal_rows_does_not_hide_the_rest(Model, rng):
+    x = np.vstack([X, X[0] + 1e-6 * rng.normal(size=(26, 2))])
+    assert Model().fit(x, np.r_[Y, [Y[0]] * 26]).score(X_NEW, Y_NEW) > 0.9
+
+
+@pytest.mark.parametrize("Model", [GPClassifier, SVMClassifier])
+def test_one_heavy_row_does_not_flatten_the_rest(Model):
+    model = Model().fit(X, Y, np.r_[1e4, np.ones(99)])
+    assert log_loss(Y_NEW, model.predict_proba(X_NEW)) < 0.35
+
+
+def test_the_gp_learns_a_table_of_counts_and_leaves_a_faint_start():
+    x, counts = np.array([[0], [0], [1], [1]]), [995, 5, 900, 100]
+    table = GPClassifier().fit(x, [0, 1, 0, 1], counts).predict_proba([[0], [1]])
+    assert_allclose(table[:, 1], [0.005, 0.1], atol=0.004)
+    faint = GPClassifier(1e-6 * UNIT, tune=True, hyperprior=None).fit(X, Y)
+    assert faint.log_evidence_ > -25
+
+
+@pytest.mark.slow
+@each
+def test_a_linear_boundary_need_not_pass_through_the_middle(Model):
+    model = Model(LinearKernel()).fit(X, X[:, 0] > 0.8)
+    assert model.score(X_NEW, X_NEW[:, 0] > 0.8) > 0.85
+
+
+@pytest.mark.slow
+def test_a_hard_margin_is_tuned_and_an_absent_class_gets_nothing(rng):
+    hard = SVMClassifier(C=np.inf).fit(X, Y)
+    assert hard.score(X, Y) == 1 and hard.score(X_NEW, Y_NEW) > 0.88
+    y = np.r_[0, rng.integers(1, 3, 99)]
+    model = SVMClassifier(UNIT, C=100, multiclass="ovr").fit(X, y, y > 0)
+    assert model.predict_proba(X_NEW)[:, 0].max() < 1e-3
+
+
+@pytest.mark.slow
+def test_a_network_does_not_mind_its_kernels_height():
+    def predicted(kernel):
+        model = RBFNetRegressor(kernel, tune=False, n_centers=8)
+        return model.fit(100 * X, np.sin(X[:, 0])).predict(100 * X_NEW)
+
+    density = predicted(GenGaussKernel.gaussian(100.0))
+    assert_allclose(density, predicted(GaussianKernel(100.0)), atol=5e-3)
+    assert np.median(np.abs(density - np.sin(X_NEW[:, 0]))) < 0.05

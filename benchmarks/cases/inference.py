@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from scoring import quality, side_by_side
 
-STEPS = 16384
+STEPS = {"crabs": 4096, "ionosphere": 4096, "usps, 3 and 5": 16384}
 
 
 def rows(name, load):
@@ -29,14 +29,14 @@ def prepare(name, inference, load):
         figures |= {f"p{i}": value for i, value in enumerate(p[:, 1])}
         return figures | {"evidence": model.log_evidence_} | (model.diagnostics_ or {})
 
-    return lambda: model.set_params(n_chains=4, n_steps=STEPS).fit(x, y), judge
+    return lambda: model.set_params(n_chains=4, n_steps=STEPS[name]).fit(x, y), judge
 
 
 JOBS = {
     name: {
         method: partial(prepare, name, method) for method in ("laplace", "ep", "mcmc")
     }
-    for name in ("crabs", "ionosphere", "usps, 3 and 5")
+    for name in STEPS
 }
 
 

@@ -23,7 +23,7 @@ JOBS = {
 } | {
     f"{name}, against one-against-all": {
         "ours": partial(ours, name, "ovo"),
-        "path": partial(ours, name, "ovr"),
+        "ovr": partial(ours, name, "ovr"),
     }
-    for name in ("satimage", "letter")
+    for name in ("satimage", "vowel")
 }

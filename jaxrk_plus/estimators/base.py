@@ -18,7 +18,12 @@ from jaxrk_plus._arrays import as_weights, in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.columns import rescaled
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
-from jaxrk_plus.estimators.gaps import columns_for, fill_gaps, safe_transform
+from jaxrk_plus.estimators.gaps import (
+    columns_for,
+    fill_gaps,
+    safe_transform,
+    with_constant,
+)
 from jaxrk_plus.estimators.inputs import Inputs, read_inputs
 from jaxrk_plus.estimators.layout import Bags, Layout, Nested
 from jaxrk_plus.estimators.predictor import Predictor, Query
@@ -73,6 +78,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
     """
 
     _y_checks: ClassVar[dict[str, bool]] = {}
+    _has_bias: ClassVar[bool] = True  # Or centred targets, which do as well.
     _on_bags = False
 
     def fit(
@@ -94,6 +100,11 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         draft = copy.copy(self)
         with progress(type(self).__name__, self.verbose) as report:
             draft._fit(X, y, sample_weight, groups, report)
+        if draft._remedy:
+            message = (
+                f"The fit did not converge in {draft.n_iter_} steps. {draft._remedy}"
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         self.__dict__ = draft.__dict__
         return self
 
@@ -259,11 +270,8 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         self._predictor = Predictor(self._kept(model), shift, scale, dtype)
         self.kernel_ = candidate.on(raw_columns)
         self.history_, self.cv_loss_ = search.history, search.loss
-        self.n_iter_, remedy = self._outcome(model, search)
-        self.converged_ = remedy is None
-        if remedy:
-            message = f"The fit did not converge in {self.n_iter_} steps. {remedy}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        self.n_iter_, self._remedy = self._outcome(model, search)
+        self.converged_ = self._remedy is None
 
     def _checked_y(self, y: Any, n: int) -> np.ndarray:
         checks = {"ensure_min_features": 0, **self._y_checks}
@@ -280,6 +288,8 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         if self._on_bags:
             kernel = kernel if nested_levels(kernel) else NestedKernel(kernel)
             layout = Nested(inner=layout)
+        elif inputs.kernel is None and not self._has_bias:
+            kernel = with_constant(kernel)
         check_domain(kernel, inputs.points)
         return in_dtype(kernel, np.float64), layout
 

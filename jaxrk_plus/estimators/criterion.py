@@ -27,6 +27,11 @@ class Criterion(eqx.Module):
         """Return the `start` of the first evaluation."""
         return np.zeros_like(sample.targets)
 
+    def effective_rows(self, sample: Sample) -> float:
+        """Return how many observations the loss is a mean of, beside the hyperprior."""
+        weights = sample.counts / sample.counts.max()
+        return weights.sum() ** 2 / (weights**2).sum()
+
     def penalty(self, settings: dict[str, Array]) -> Any:
         """Return minus the log prior of the model's own settings."""
         return 0.0

@@ -19,8 +19,10 @@ from jaxrk_plus.kern import (
     DotProductKernel,
     FeatureMapKernel,
     Kernel,
+    LinearKernel,
     NestedKernel,
     PeriodicKernel,
+    PolynomialKernel,
     ProductKernel,
     ScaledKernel,
     StationaryKernel,
@@ -129,30 +131,14 @@ def fill_gaps(
     )
 
 
-def off_plateau(candidate: Candidate, sample: Sample) -> list[Candidate]:
-    """Return a start with the widths that we would choose, if the user's are far off.
+def with_constant(kernel: Kernel) -> Kernel:
+    """Add a constant to linear kernels that will be centred, if they are all there is.
 
-    A kernel much too narrow or too wide for the rows has next to no gradient.
+    Without a bias, every boundary would pass through the middle of the rows.
     """
-    points = sample.points[:: max(len(sample.points) // _ROWS, 1)]
-    leaves = jax.tree.leaves(candidate.kernels[0])
-    free = {
-        id(leaf) for leaf, tuned in zip(leaves, candidate.free, strict=True) if tuned
-    }
-    ours, factors = iter(candidate.standardized), [1.0]
-
-    def move(part: Any, seen: np.ndarray) -> Kernel:
-        if next(ours) or not (isinstance(part, StationaryKernel) and len(seen)):
-            return part
-        scale: Any = part.length_scale
-        if id(scale) not in free:
-            return part
-        factors.append(_width(pdist(points[:, seen] / scale, "sqeuclidean")))
-        return with_field(part, "length_scale", np.array(scale * factors[-1]))
-
-    kernel = map_part_columns(move, candidate.kernels[0], points.shape[1])
-    moved = replace(candidate, kernels=(kernel,) * len(candidate.kernels))
-    return [moved] if np.abs(np.log(factors)).max() > 1 else []
+    if all(type(part) is LinearKernel and _lacks_unit(part) for part in parts(kernel)):
+        return map_parts(lambda part: PolynomialKernel(1, origin=part.origin), kernel)
+    return kernel
 
 
 def _lacks_unit(part: Kernel) -> bool:
@@ -167,13 +153,13 @@ def _with_scale(part: Any, squared: np.ndarray) -> Kernel:
     """Give `part` a length scale, if it lacks one, for these squared distances."""
     if getattr(part, "length_scale", 0) is not None:
         return part
-    scale = _width(squared) if isinstance(part, StationaryKernel) else 1.0
+    scale = usual_width(squared) if isinstance(part, StationaryKernel) else 1.0
     if isinstance(part, DotProductKernel) and np.any(squared):
         scale = np.sqrt(squared[squared > 0].mean() / 2)
     return with_field(part, "length_scale", np.array(scale))
 
 
-def _width(squared: np.ndarray) -> float:
+def usual_width(squared: np.ndarray) -> float:
     """Choose a length between the near and the typical distances.
 
     Tuning recovers from a narrow kernel, but a wide one cannot see fine structure.

@@ -82,6 +82,8 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
         n_iter_: The steps of the final fit.
     """
 
+    _has_bias = False
+
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -169,7 +171,7 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
         self.n_inducing_ = m = self._inducing_for(len(sample))
         dtype = np.dtype(self.dtype)
         require_room(len(sample), m, self._functions, self.inference == "mcmc", dtype)
-        return Expectations(unit=1.0, start=10.0, tie=1.0)
+        return Expectations(unit=sample.counts.mean(), start=10.0, tie=1.0)
 
     def _stages(
         self, candidate: Candidate, sample: Sample, refine: Callable | None
@@ -282,15 +284,19 @@ class _Evidence(Criterion):
         found = gpc.approximate(features, sample.targets, start=start, **options)
         return -found.log_evidence / sample.weights.sum(), found.state
 
+    def effective_rows(self, sample: Sample) -> float:
+        return sample.weights.sum()
+
     def first_start(self, sample: Sample) -> np.ndarray:
         width = 4 if self.inference == "ep" else self.functions
         return np.zeros((len(sample), width), sample.weights.dtype)
 
     def stopping(self, sample: Sample) -> dict[str, Any]:
+        rows = max(len(sample), float(sample.weights.sum()))
         gain = min(
             0.1, (len(sample) / 2000) ** 2
         )  # In nats; less where steps are cheap.
-        return {"tol": 0.0, "atol": max(gain, 1e-3) / len(sample), "max_iter": 1000}
+        return {"tol": 0.0, "atol": max(gain, 1e-3) / rows, "max_iter": 1000}
 
 
 def _moments(model: gpc.Posterior, queries: Any) -> Array:

@@ -1,5 +1,6 @@
 """The hyperprior that estimators add to their criterion by default."""
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -59,6 +60,13 @@ def precision_barrier(kernel: Any, sample: Sample, leeway: Any) -> Float[Array, 
     variances = [v.diag_inner() for v in as_vectors(sample.features(kernel))]
     size = jnp.mean(sample.weights * jnp.stack(variances))
     return jnp.log(jnp.maximum(size / jnp.where(leeway > 0, leeway, jnp.inf), 1)) ** 2
+
+
+def measured_signal(kernel: Any, sample: Sample) -> float:
+    """Return the `signal` of a few of the rows, or 1 if there is none."""
+    few = replace(sample, folds=None).subset(256).padded(np.float64)
+    with jax.enable_x64():
+        return float(signal(kernel, few)) or 1.0
 
 
 @eqx.filter_jit

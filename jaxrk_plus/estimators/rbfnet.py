@@ -45,7 +45,7 @@ class RBFNetEstimator(LeastSquaresEstimator):
         n_centers: A number of centres, or several to choose from; by default 4, 16 and
             64. No more are used than there are distinct rows.
         ridge: The penalty ρ beside half the mean squared error, or several to choose
-            from; by default 1e-4 and 1e-7.
+            from; by default 1e-4 and 1e-7 of the square of the kernel's height.
         training: `"two_block"`, `"joint"` or `"fixed"`, as for
             `jaxrk_plus.models.rbfnet.fit`.
         learn_width: Whether training moves a factor on the length scales too.
@@ -151,7 +151,11 @@ class RBFNetEstimator(LeastSquaresEstimator):
 
     def _solve(self, job: Job) -> tuple[Any, Any]:
         sizes = self._sizes(len(job.sample))
-        ridges = np.ravel(_RIDGES if self.ridge is None else self.ridge).astype(float)
+        few = job.sample.subset(256).padded(np.float64)
+        with jax.enable_x64():
+            self._height = float(_height(few.features(job.kernel))) or 1.0
+        usual = np.multiply(_RIDGES, self._height**2)
+        ridges = np.ravel(usual if self.ridge is None else self.ridge).astype(float)
         size, width, ridge, self._budget = (
             int(sizes[0]),
             1.0,
@@ -216,7 +220,7 @@ class RBFNetEstimator(LeastSquaresEstimator):
             variances > 1e-20 * variances.max(), variances * len(variances), np.inf
         )
         return {
-            "center_ratio": ratio if sample.layout.plain else 0.0,
+            "center_ratio": ratio / self._height**2 if sample.layout.plain else 0.0,
             "sample_weight": sample.weights,
             "training": self.training,
             "learn_width": self.learn_width,
@@ -288,8 +292,15 @@ class RBFNetClassifier(RBFNetEstimator, LeastSquaresClassifier):
         self.class_weight = settings.pop("class_weight")
         RBFNetEstimator.__init__(self, **settings)
 
+    _has_bias = False
+
     def _needs_folds(self) -> bool:
         return True
+
+
+@eqx.filter_jit
+def _height(features: Any) -> Array:
+    return features.diag_inner().mean()
 
 
 class _HeldOutError(LogError):
@@ -308,7 +319,8 @@ class _HeldOutError(LogError):
             sample.targets,
             sample.folds,
             centers=features[: self.count],
-            ridge=ridge,
+            ridge=ridge * _height(features) ** 2 if self.tuned else ridge,
+            center_ratio=0.0,
             sample_weight=sample.weights,
             training="fixed",
         )

@@ -13,9 +13,9 @@ from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.columns import Columns
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
-from jaxrk_plus.estimators.gaps import off_plateau
 from jaxrk_plus.estimators.hyperprior import default_penalty, precision_barrier
 from jaxrk_plus.estimators.neighbours import Neighbours
+from jaxrk_plus.estimators.restarts import off_plateau, past_clusters
 from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.tuning import History, tune
 
@@ -117,9 +117,12 @@ class Search:
             if (best := self._descend(start, stage)) is None:
                 return None
             if number == 0 and best.loss > self.loss_by_chance:
-                moved = off_plateau(start, self.sample)
+                moved = off_plateau(start, self.sample, self.columns, self.expectations)
                 best = self._retried(moved, stage, best, self.loss_by_chance)
             if start.can_narrow():
+                if number == 0:
+                    wider = past_clusters(start, self.sample, self.columns)
+                    best = self._retried(wider, stage, best, np.inf)
                 if number == 0 and best.loss > self.loss_by_chance:
                     # Structure finer than the first kernel looks like none at all.
                     closer = (start.narrowed(factor) for factor in (0.25, 0.06))
@@ -177,8 +180,7 @@ class Search:
     ) -> _Found:
         sample = self.sample.subset(stage.rows)
         criterion = self.criterion(sample, dtype)
-        weights = sample.counts / sample.counts.max()
-        effective_rows = np.array(weights.sum() ** 2 / (weights**2).sum())
+        effective_rows = np.array(criterion.effective_rows(sample))
         sample = sample.padded(dtype)
         options = criterion.stopping(sample)
         hyperprior, expectations = self.hyperprior, self.expectations

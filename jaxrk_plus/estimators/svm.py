@@ -19,7 +19,7 @@ from jaxrk_plus.estimators.calibration import USUAL_SLOPE, Coupling
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.classifier import KernelClassifier
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
-from jaxrk_plus.estimators.hyperprior import signal
+from jaxrk_plus.estimators.hyperprior import measured_signal
 from jaxrk_plus.estimators.sample import Sample
 from jaxrk_plus.estimators.search import FIRST_ROWS, Search, Stage, stages
 from jaxrk_plus.kern import Kernel
@@ -139,7 +139,8 @@ class SVMClassifier(KernelClassifier):
         """
         scheme = self._scheme()
         if scheme != "ovo":
-            return self.margin_scores(X)
+            scores = self.margin_scores(X)
+            return scores if scheme == "binary" else self._arranged(scores, scheme)
         if self._coupling is not None:
             return KernelClassifier.predict_log_proba(self, X)
         return super()._scores(X, svm.SupportVectorModel.class_scores)
@@ -169,10 +170,13 @@ class SVMClassifier(KernelClassifier):
         """Give scores the shape that a `Coupling` takes."""
         if scheme == "ovo":
             return against_each(scores, len(self.classes_))
-        return np.stack([-scores, scores], 1) / 2 if scheme == "binary" else scores
+        if scheme == "binary":
+            return np.stack([-scores, scores], 1) / 2
+        return scores - 1e3 * self._absent
 
     def _expectations(self, sample: Sample) -> Expectations:
         self._coupling: Coupling | None = None
+        self._absent = ~sample.targets.any(0)  # The classes with no weight.
         return Expectations(unit=1.0, start=None, tie=0.5)
 
     def _solvable(self, sample: Sample) -> Sample:
@@ -184,16 +188,16 @@ class SVMClassifier(KernelClassifier):
         return replace(apart, targets=np.eye(len(self.classes_))[labels])
 
     def _first_candidate(self, search: Search, mode: bool | str) -> Candidate:
-        candidate, bound = super()._first_candidate(search, mode), self.C
-        if bound is None:
-            few = replace(search.sample, folds=None).subset(256).padded(np.float64)
-            with jax.enable_x64():
-                size = float(signal(candidate.on(search.columns), few))
-            bound = _FIRST_C / (size or 1)
-        fixed = self.C is not None and (mode == "auto" or bound == np.inf)
+        candidate, sample = super()._first_candidate(search, mode), search.sample
+        settings, bound = {"slope": np.array(USUAL_SLOPE)}, self.C
+        if bound is None:  # A typical weight, which a few heavy rows do not move.
+            typical = np.full(len(sample), np.exp(np.log(sample.weights).mean()))
+            even = replace(sample, weights=typical)
+            bound = _FIRST_C / measured_signal(candidate.on(search.columns), even)
         self._first_C = np.array(bound, float)
-        settings = {"C": self._first_C, "slope": np.array(USUAL_SLOPE)}
-        return replace(candidate, settings=settings, held=("C",) * fixed)
+        if self.C is None or (mode != "auto" and mode and bound < np.inf):
+            settings["C"] = self._first_C
+        return replace(candidate, settings=settings)
 
     def _needs_folds(self) -> bool:
         return bool(self.tune) or self.probability
@@ -201,7 +205,7 @@ class SVMClassifier(KernelClassifier):
     def _stages(
         self, candidate: Candidate, sample: Sample, refine: Callable | None
     ) -> list[Stage]:
-        only_slope = "C" in candidate.held and not (refine or candidate.free_names())
+        only_slope = not ("C" in candidate.settings or refine or candidate.free_names())
         rows = self._most_tuned(sample) or (2 if refine else 1) * FIRST_ROWS
         return [] if only_slope else stages(candidate, len(sample), refine, rows)
 
@@ -222,16 +226,16 @@ class SVMClassifier(KernelClassifier):
     def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
         small = dtype == np.float64 and len(sample) <= SMALL_ROWS
         padded = np.resize(sample.targets.argmax(1), bucket(len(sample)))
-        guided = self.hyperprior == "auto" and self._first_C < np.inf
         return _HeldOutLoss(
             np.array(1e-6 if small else 1e-2, dtype),
-            self._first_C.astype(dtype) if guided else None,
+            self._first_C.astype(dtype),
+            self.hyperprior == "auto",
             self.multiclass,
             bucket(2 * int(np.bincount(padded).max())) // 2,
         )
 
     def _solve(self, job: Job) -> tuple[Any, Any]:
-        self.C_ = float(job.settings["C"])
+        self.C_ = float(job.settings.get("C", self._first_C))
         job.report("fitting")
         model = self._run(job, job.sample, job.sample.weights, self.tol or 1e-3)
         self.gap_, self.objective_ = float(model.gap), np.array(model.objective, float)
@@ -255,7 +259,7 @@ class SVMClassifier(KernelClassifier):
                 model = svm.fit(
                     rows.features(in_dtype(job.kernel, dtype)),
                     rows.targets.argmax(1),
-                    C=job.settings["C"],
+                    C=job.settings.get("C", self._first_C),
                     multiclass=self.multiclass,  # type: ignore[arg-type]
                     n_classes=len(self.classes_),
                     sample_weight=rows.weights,
@@ -331,7 +335,8 @@ def _callers_support(job: Job, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 class _HeldOutLoss(Criterion):
     tol: np.ndarray
-    usual_C: np.ndarray | None
+    first_C: np.ndarray  # It stays, unless the settings have one.
+    guided: bool = eqx.field(static=True)
     multiclass: Any = eqx.field(static=True)
     largest_class: int = eqx.field(static=True)
 
@@ -343,7 +348,7 @@ class _HeldOutLoss(Criterion):
             features,
             sample.targets.argmax(1),
             sample.folds,
-            C=settings["C"],
+            C=settings.get("C", self.first_C),
             slope=settings["slope"],
             multiclass=self.multiclass,
             n_classes=sample.targets.shape[1],
@@ -357,9 +362,9 @@ class _HeldOutLoss(Criterion):
     def penalty(self, settings: dict) -> Any:
         # On separable rows, the bare criterion rewards any slope.
         penalty = log_normal_penalty(settings["slope"], USUAL_SLOPE, 0.5)
-        if self.usual_C is None:
+        if not (self.guided and "C" in settings):
             return penalty
-        return penalty + log_normal_penalty(settings["C"], self.usual_C, 2.0)
+        return penalty + log_normal_penalty(settings["C"], self.first_C, 2.0)
 
     def first_start(self, sample: Sample) -> np.ndarray:
         assert sample.folds is not None

@@ -67,7 +67,7 @@ class PointLayer(Layer):
             features
         )
         rows = (features.insp_pts - origin) / unit
-        if isinstance(_split(features.k)[1], StationaryKernel):
+        if type(_split(features.k)[1]).pairwise is StationaryKernel.pairwise:
             return _RadialLayer(
                 features, origin, unit, rows, fence(jnp.sum(rows**2, 1))
             )

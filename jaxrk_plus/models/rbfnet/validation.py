@@ -103,6 +103,10 @@ def grid_search(
         )
     masks = as_folds(folds, len(features), key)
     losses, outputs = jax.device_get(_grid(task, masks, *axes))
+    if np.isnan(losses).all():
+        raise ValueError(
+            "No network could be fitted. Check the kernel, or use float64."
+        )
     best = np.unravel_index(np.nan_to_num(losses, nan=np.inf).argmin(), losses.shape)
     size, width, ridge, budget = (
         axis[i].item() for axis, i in zip(axes, best, strict=True)

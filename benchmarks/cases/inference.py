@@ -53,5 +53,4 @@ def row(results):
         "largest gap": " / ".join(f"{gap.max():.3f}" for gap in gaps),
         "test log loss": side_by_side(results, "loss", ".3f"),
         "worst R̂": f"{truth['r_hat']:.2f}",
-        "warm, s": side_by_side(results, "warm", ".2f"),
     }

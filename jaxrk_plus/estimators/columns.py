@@ -64,10 +64,14 @@ class Columns(eqx.Module):
         return self.spread * stretch * (total / count) ** 0.5
 
 
-def rescaled(points: np.ndarray, shift: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """Return (points - shift) / scale."""
-    moved = points - shift
-    return moved if np.all(scale == 1) else np.divide(moved, scale, out=moved)
+def rescaled(
+    points: np.ndarray, shift: np.ndarray, scale: np.ndarray, dtype: Any = float
+) -> np.ndarray:
+    """Return (points - shift) / scale, rounded to `dtype` only at the end."""
+    result = np.empty(points.shape, dtype)
+    if np.all(scale == 1):
+        return np.subtract(points, shift, out=result)
+    return np.divide(points - shift, scale, out=result)
 
 
 def _without_outliers(points: np.ndarray) -> np.ndarray:

@@ -5,9 +5,10 @@ from contextlib import nullcontext
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from jaxrk_plus.estimators.base import KernelEstimator
-from jaxrk_plus.estimators.candidate import Candidate
-from jaxrk_plus.estimators.search import Search, Stage, refined
+from jaxrk_plus.estimators.search import Stage, refined
 from jaxrk_plus.estimators.threads import one_blas_thread
 
 
@@ -26,14 +27,15 @@ class EvidenceEstimator(KernelEstimator):
             raise ValueError(
                 f"criterion={self.criterion!r} cannot keep groups together. Use 'cv'."
             )
-        super()._fit(X, y, sample_weight, groups, report)
+        with (
+            one_blas_thread()
+            if np.asarray(y, object).shape[:1] <= (2048,)
+            else nullcontext()
+        ):
+            super()._fit(X, y, sample_weight, groups, report)
 
     def _needs_folds(self) -> bool:
         return bool(self.tune) and self._by == "cv"
-
-    def _tuned(self, candidate: Candidate, search: Search, job: Callable) -> Candidate:
-        with one_blas_thread() if len(search.sample) <= 2048 else nullcontext():
-            return super()._tuned(candidate, search, job)
 
 
 def rehearsed(rows: int, refine: Callable | None) -> list[Stage]:

@@ -62,7 +62,8 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
         n_steps: The steps for which each anneals, and then for which it samples.
         dtype: `"float32"` or `"float64"`. By default the final fit is in float64, and
             tuning is in the cheaper one that is accurate enough.
-        tol: The final fit's tolerance, as for `jaxrk_plus.models.gpc.fit`.
+        tol: The final fit's tolerance, as for `jaxrk_plus.models.gpc.fit`. By
+            default 1e-6 in float64.
         max_iter: The most Newton steps or EP sweeps in the final fit.
         random_state: The seed of the chains, the inducing points and the rows tuned on.
         verbose: Whether to show progress; by default, for long fits on a terminal.
@@ -218,7 +219,7 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
         options = {
             "inference": self.inference,
             "link": self.link_,
-            "tol": np.array(self.tol or default_tol(dtype), dtype),
+            "tol": np.array(self.tol or max(default_tol(dtype), 1e-6), dtype),
             "max_iter": np.array(self.max_iter),
             "n_chains": self.n_chains,
             "n_steps": self.n_steps,
@@ -276,7 +277,7 @@ class _Evidence(Criterion):
             "link": self.link,
             "sample_weight": sample.weights,
             "inducing": self.inducing and features[: self.inducing].compact(),
-            "tol": 1e-2 if self.inference == "laplace" else 1e-3,
+            "tol": 3e-2 if self.inference == "laplace" else 1e-3,
         }
         if self.by == "cv":
             assert sample.folds is not None

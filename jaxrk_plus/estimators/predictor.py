@@ -1,6 +1,8 @@
 """A fitted model's predictions, from NumPy to NumPy."""
 
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import equinox as eqx
@@ -48,10 +50,12 @@ class Predictor(eqx.Module):
         else:
             batches = _batches(points, layout, count)
         with jax.enable_x64(dtype == np.float64):
-            model = (
-                jax.device_put(self.expansion) if len(batches) > 1 else self.expansion
-            )
-            pending = [_answer(query, model, p.astype(dtype), s) for p, s in batches]
+            model, question = self._on_device(), _Flat.of(query)
+            # Plain batches share one layout, which is slow to flatten again and again.
+            flat = _Flat.of(layout) if layout.plain else None
+            pending = [
+                _answer(model, question, p, flat or _Flat.of(s)) for p, s in batches
+            ]
             results = np.concatenate(pending, dtype=float)[:count]
         if not (finite := np.isfinite(results).reshape(count, -1).all(1)).all():
             raise ValueError(
@@ -62,18 +66,49 @@ class Predictor(eqx.Module):
 
     def scaled(self, points: np.ndarray) -> np.ndarray:
         """Check `points`, and take them to the columns that the model was fitted on."""
-        limit = np.finfo(self.expansion.coef.dtype).max
+        dtype = self.expansion.coef.dtype
         with np.errstate(over="ignore"):
-            points = rescaled(points, self.shift, self.scale)
-        np.clip(points, -limit, limit, out=points)
+            points = rescaled(points, self.shift, self.scale, dtype)
+        np.clip(points, np.finfo(dtype).min, np.finfo(dtype).max, out=points)
         first = jax.tree.leaves(self.expansion.features, _is_vector)[0]
         check_domain(kernel_of(first), points)
         return points
+
+    def _on_device(self) -> "_Flat":
+        """Copy the model to the device once. The copy is no part of a pickle."""
+        if id(self) not in _COPIES:
+            _COPIES[id(self)] = jax.device_put(_Flat.of(self.expansion))
+            weakref.finalize(self, _COPIES.pop, id(self), None)
+        return _COPIES[id(self)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class _Flat:
+    """A pytree as a list of arrays, which `jit` takes in microseconds."""
+
+    arrays: list
+    rest: tuple = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Flat":
+        leaves, structure = jax.tree.flatten(tree)
+        arrays, others = eqx.partition(leaves, eqx.is_array)
+        return cls(arrays, (structure, *others))
+
+    def restored(self) -> Any:
+        structure, *others = self.rest
+        return structure.unflatten(eqx.combine(self.arrays, others))
+
+
+_COPIES: dict[int, _Flat] = {}
 
 
 def _batches(points: np.ndarray, layout: Layout, count: int) -> list[tuple]:
     def batch(index: np.ndarray) -> tuple:
         size = next(size for size in _BATCHES if size >= len(index))
+        if layout.plain and size == len(index):
+            return points[index[0] : index[0] + size], layout
         some, part = layout.take(points, index)
         return part.padded(some, len(index), size)
 
@@ -82,14 +117,15 @@ def _batches(points: np.ndarray, layout: Layout, count: int) -> list[tuple]:
     )
 
 
-@eqx.filter_jit
-def _answer(query: Query, model: Expansion, points: Any, layout: Layout) -> Array:
+@jax.jit
+def _answer(model: _Flat, query: _Flat, points: Any, layout: _Flat) -> Array:
+    expansion = model.restored()
     queries = jax.tree.map(
-        lambda features: in_space_of(features, points, layout),
-        model.features,
+        lambda features: in_space_of(features, points, layout.restored()),
+        expansion.features,
         is_leaf=_is_vector,
     )
-    return query(model, queries)
+    return query.restored()(expansion, queries)
 
 
 def _is_vector(node: Any) -> bool:

@@ -225,3 +225,25 @@ def test_the_digits_study_meets_its_figures(data_set, tmp_path, monkeypatch, cap
     errors = [float(e) for e in re.findall(r"test (0\.\d+);", printed)]
     assert len(errors) == 2 and max(errors) <= 0.008
     assert int(re.search(r"RBFNetClassifier\(\): (\d+)/628", printed)[1]) <= 0.04 * 628
+
+
+@pytest.mark.slow
+def test_a_float32_batch_equals_float64_at_sizes_where_xla_fuses_sums(rng):
+    x = rng.normal(size=(2100, 3))
+    y = np.column_stack([np.sin(x[:, 0]), x[:, 1] * x[:, 2]])
+
+    def losses():
+        return rbfnet.grid_search(
+            FiniteVec(GaussianKernel(1.0), x),
+            y,
+            np.arange(2100) % 5,
+            centers=x[:32],
+            sizes=[8, 32],
+            widths=[1, 2],
+            budgets=[4],
+        ).losses
+
+    with jax.enable_x64(False):
+        single = losses()
+    assert single.dtype == np.float32
+    assert_allclose(single, losses(), 0.02)

@@ -285,3 +285,22 @@ def test_traced_labels_a_warm_start_and_any_gram_operator_change_nothing():
 def test_bad_arguments_name_their_cause(options, message):
     with pytest.raises(ValueError, match=message):
         fit(**options)
+
+
+@pytest.mark.slow
+def test_three_digits_give_their_known_errors(data_set):
+    x, y, x_test, y_test = data_set("usps128")
+    x, x_test = (
+        a / np.linalg.norm(a.astype(float), axis=1)[:, None] for a in (x, x_test)
+    )
+    errors = []
+    for bound in (1, 100):
+        model = fit(
+            np.searchsorted([1, 2, 8], y),
+            GaussianKernel(5.0),
+            x,
+            C=bound,
+            multiclass="ovr",
+        )
+        errors.append(np.sum(np.array([1, 2, 8])[model(x_test).argmax(1)] != y_test))
+    assert errors == [28, 20]

@@ -37,6 +37,7 @@ def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 @each
 def test_units_order_and_spelling_do_not_matter(Model, rng):
     def proba(x, y, queries):
@@ -57,6 +58,7 @@ def test_units_order_and_spelling_do_not_matter(Model, rng):
     assert_allclose(flipped[:, ::-1], clean, atol=1e-4)
 
 
+@pytest.mark.slow
 @each
 def test_a_weight_equals_copies_of_the_row(Model):
     weights = np.arange(100) % 4
@@ -130,6 +132,7 @@ def test_bags_and_one_scale_for_each_column(Model, rng):
     assert scales[2:].min() > 1.3 * scales[:2].max()
 
 
+@pytest.mark.slow
 @each
 def test_a_capped_fit_says_so(Model):
     with pytest.warns(ConvergenceWarning, match="max_iter"):
@@ -254,12 +257,14 @@ def test_a_crowd_of_nearly_equal_rows_does_not_hide_the_rest(Model, rng):
     assert Model().fit(x, np.r_[Y, [Y[0]] * 26]).score(X_NEW, Y_NEW) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("Model", [GPClassifier, SVMClassifier])
 def test_one_heavy_row_does_not_flatten_the_rest(Model):
     model = Model().fit(X, Y, np.r_[1e4, np.ones(99)])
     assert log_loss(Y_NEW, model.predict_proba(X_NEW)) < 0.35
 
 
+@pytest.mark.slow
 def test_the_gp_learns_a_table_of_counts_and_leaves_a_faint_start():
     x, counts = np.array([[0], [0], [1], [1]]), [995, 5, 900, 100]
     table = GPClassifier().fit(x, [0, 1, 0, 1], counts).predict_proba([[0], [1]])

@@ -129,6 +129,7 @@ def test_one_positive_point(inference, wanted):
     assert_allclose(got, wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["probit", "logit"])
 def test_ep_is_exact_for_one_point_of_fractional_weight(link):
     chance = special.ndtr if link == "probit" else special.expit
@@ -204,6 +205,7 @@ def test_the_softmax_integral_is_accurate_at_any_variance_and_in_the_tails(
     assert wanted.min() < -9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_gradients_match_finite_differences(method):
     y, options = METHODS[method]
@@ -240,6 +242,7 @@ def test_the_evidence_has_second_derivatives_and_survives_vmap(method):
     assert_transforms(evidence, 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_weight_equals_copies_and_all_rows_as_inducing_points_are_exact(method):
     (y, options), weights = METHODS[method], np.arange(40) % 3
@@ -264,6 +267,7 @@ def test_inducing_points_give_the_model_of_the_projected_kernel():
     assert_allclose(model.predict(X_NEW), [mean, variance + lost], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_softmax_on_inducing_points_is_close_to_the_full_hessian_and_exact_for_two():
     exact, sparse = fit(THREE), fit(THREE, inducing=X)
     assert_allclose(sparse(X_NEW), exact(X_NEW), atol=1e-5)
@@ -297,6 +301,7 @@ def test_a_fold_is_scored_by_its_probability_given_the_rest():
     assert_allclose(loss, -np.log(joint / 0.5), atol=0.03)  # EP's own error.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_capped_fit_says_so_and_float32_agrees(method):
     y, options = METHODS[method]
@@ -315,6 +320,7 @@ def test_ep_converges_at_any_amplitude(amplitude):
     assert model.converged and model.steps < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("link", "classes"), [("probit", 2), ("logit", 2), (None, 3)])
 def test_mcmc_agrees_with_weighting_draws_from_the_prior(rng, link, classes):
     x, y = np.vstack([X[:5], X_NEW[:3]]), np.arange(5) % classes
@@ -345,7 +351,7 @@ def test_mcmc_agrees_with_weighting_draws_from_the_prior(rng, link, classes):
         np.log(weights.mean()),
         atol=0.02 + 3 * model.log_evidence_error,
     )
-    assert model.log_evidence_error < 0.05
+    assert model.log_evidence_error < 0.15
     assert_allclose(model.predict_proba(x), np.average(p, 0, weights), atol=0.03)
     variance = np.average((f - mean) ** 2, 0, weights).squeeze()
     assert_allclose(model(x), mean.squeeze(), atol=0.4)

@@ -70,6 +70,7 @@ def test_training_ends_where_the_written_out_objective_is_level(options):
     assert np.abs(approx_fprime(found, objective)).max() < 1e-5 > network.gradient_norm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [None, LinearKernel()])
 def test_the_centres_and_the_width_that_made_the_data_are_found(extra):
     kernel = GaussianKernel(1.3) if extra is None else GaussianKernel(1.3) + 0.0 * extra
@@ -86,6 +87,7 @@ def test_the_centres_and_the_width_that_made_the_data_are_found(extra):
     assert_allclose(network(X), Y, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", ["two_block", "joint"])
 def test_the_objective_never_rises_and_a_capped_fit_says_so(training):
     fits = [

@@ -105,6 +105,7 @@ def test_one_against_all_is_a_machine_for_each_class():
     assert_allclose(fit(FOUR, C=3, multiclass="ovr")(X_NEW).T, wanted, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("C", "objective", "count", "errors"),
     [
@@ -229,6 +230,7 @@ def test_no_free_support_vector_and_no_curvature():
     assert_allclose([*same.coef[:, 0], *same([[1.0]])], [-0.7, 0.7, 0], atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("working_set", [None, 16])
 def test_what_cannot_converge_ends_and_says_so(working_set):
     inseparable = fit(
@@ -250,6 +252,7 @@ def test_a_failed_fit_has_no_gradient_and_no_loss():
     assert np.isnan(svm.cv_loss(FiniteVec(UNIT, X), Y, np.arange(100) % 2, max_iter=3))
 
 
+@pytest.mark.slow
 def test_traced_labels_a_warm_start_and_any_gram_operator_change_nothing():
     wanted = fit(FOUR, LinearKernel(), C=2)
 

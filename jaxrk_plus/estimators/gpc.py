@@ -294,9 +294,8 @@ class _Evidence(Criterion):
 
     def stopping(self, sample: Sample) -> dict[str, Any]:
         rows = max(len(sample), float(sample.weights.sum()))
-        gain = min(
-            0.1, (len(sample) / 2000) ** 2
-        )  # In nats; less where steps are cheap.
+        # In nats, and less where steps are cheap.
+        gain = min(0.1, (len(sample) / 2000) ** 2)
         return {"tol": 0.0, "atol": max(gain, 1e-3) / rows, "max_iter": 1000}
 
 

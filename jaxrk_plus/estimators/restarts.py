@@ -40,9 +40,6 @@ def off_plateau(
         factors.append(usual_width(pdist(points[:, seen] / scale, "sqeuclidean")))
         return with_field(part, "length_scale", np.array(scale * factors[-1]))
 
-    def holding(kernel: Kernel) -> Candidate:
-        return replace(candidate, kernels=(kernel,) * len(candidate.kernels))
-
     kernel = map_part_columns(move, first, points.shape[1])
     if (
         expected.start
@@ -56,7 +53,8 @@ def off_plateau(
         kernel = with_field(
             kernel, "amplitude", np.array(first.amplitude * factors[-1])
         )
-    return [holding(kernel)] if np.abs(np.log(factors)).max() > 1 else []
+    moved = replace(candidate, kernels=(kernel,) * len(candidate.kernels))
+    return [moved] if np.abs(np.log(factors)).max() > 1 else []
 
 
 def past_clusters(

@@ -83,7 +83,7 @@ def known_equal(a: Any, b: Any) -> bool:
     return a is b or (not is_traced((a, b)) and np.array_equal(a, b))
 
 
-def cast_like(value: Any, reference: Array) -> Array:
+def cast_like(value: Any, reference: Any) -> Array:
     """Return `value` in the precision of `reference`."""
     return jnp.asarray(value, reference.dtype)
 

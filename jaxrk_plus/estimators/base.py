@@ -10,13 +10,15 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, is_regressor
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxrk_plus._arrays import as_weights, in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
-from jaxrk_plus.estimators.columns import rescaled
+from jaxrk_plus.estimators.columns import filled, rescaled
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.gaps import (
     columns_for,
@@ -24,7 +26,8 @@ from jaxrk_plus.estimators.gaps import (
     safe_transform,
     with_constant,
 )
-from jaxrk_plus.estimators.inputs import Inputs, read_inputs
+from jaxrk_plus.estimators.hyperprior import shares_of_terms
+from jaxrk_plus.estimators.inputs import Inputs, is_better_dense, read_inputs
 from jaxrk_plus.estimators.layout import Bags, Layout, Nested
 from jaxrk_plus.estimators.predictor import Predictor, Query
 from jaxrk_plus.estimators.programs import make_room_for_programs
@@ -33,7 +36,13 @@ from jaxrk_plus.estimators.sample import Rows, Sample, merge_rows, repeats_of
 from jaxrk_plus.estimators.search import Search, Stage, stages
 from jaxrk_plus.estimators.settings import check_settings
 from jaxrk_plus.estimators.splits import with_folds
-from jaxrk_plus.kern import GaussianKernel, Kernel, NestedKernel
+from jaxrk_plus.kern import (
+    DotProductKernel,
+    GaussianKernel,
+    Kernel,
+    LinearKernel,
+    NestedKernel,
+)
 from jaxrk_plus.kern.base import check_domain, float32_error, part_columns
 from jaxrk_plus.rkhs import Expansion
 from jaxrk_plus.rkhs.bags import nested_levels
@@ -89,8 +98,9 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         If this raises, the estimator stays as it was.
 
         Args:
-            X: Rows of numbers, as an array, list or data frame; a list of such tables,
-                each of which is one input, a bag of points; or an RKHS vector.
+            X: Rows of numbers, as an array, list, data frame or sparse matrix; a list of
+                dense tables, each of which is one input, a bag of points; an RKHS
+                vector; or, with `kernel="precomputed"`, the kernel matrix.
             y: The target of each row.
             sample_weight: A weight of k equals k copies of the row.
             groups: A label for each row. Rows of one group never straddle a fold.
@@ -107,6 +117,15 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         self.__dict__ = draft.__dict__
         return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.pairwise = True, self._precomputed
+        return tags
+
+    @property
+    def _precomputed(self) -> bool:
+        return isinstance(self.kernel, str)
 
     @abc.abstractmethod
     def _targets(self, y: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -158,6 +177,9 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """Return the merged rows in the form that the model takes."""
         return sample
 
+    def _keeps_sparse(self, points: Any) -> bool:
+        return not is_better_dense(points)
+
     def _needs_folds(self) -> bool:
         return bool(self.tune)
 
@@ -204,20 +226,22 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         inputs = read_inputs(self, X, reset=True)
         y = self._checked_y(y, inputs.length)
         self._given, layout = self._kernel_for(inputs)
+        points = inputs.points
+        if issparse(points) and not self._keeps_sparse(points):
+            points = points.toarray()
         weights = np.asarray(as_weights(sample_weight, len(y), "sample_weight"), float)
 
         seed = self.random_state
         rng = np.random.default_rng(
             seed.randint(2**31) if hasattr(seed, "randint") else seed
         )
-        sample, rows = merge_rows(
-            inputs.points, layout, *self._targets(y, weights), rng
-        )
+        sample, rows = merge_rows(points, layout, *self._targets(y, weights), rng)
         if is_regressor(self):
             sample = replace(sample, repeats=repeats_of(sample, rows))
         expectations = self._expectations(sample)
         raw_columns = columns_for(self._given, sample)
         shift, scale = safe_transform(self._given, raw_columns)
+        shift *= filled(sample.points, 0.5)  # Sparse columns stay so.
         sample = replace(sample, points=rescaled(sample.points, shift, scale))
         columns = raw_columns.after(shift, scale)
 
@@ -267,7 +291,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         model, dtype = self._solve(job(candidate))
         if not np.isfinite(model.coef).all():
             raise ValueError(self._failure())
-        self._predictor = Predictor(self._kept(model), shift, scale, dtype)
+        self._predictor = Predictor(
+            self._kept(model), shift, scale, dtype, issparse(points)
+        )
+        self.kernel_weights_ = shares_of_terms(candidate.on(columns), sample)
         self.kernel_ = candidate.on(raw_columns)
         self.history_, self.cv_loss_ = search.history, search.loss
         self.n_iter_, self._remedy = self._outcome(model, search)
@@ -285,6 +312,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             )
         kernel, layout = inputs.kernel or self.kernel or GaussianKernel(), inputs.layout
         self._on_bags = isinstance(layout, Bags)
+        if self._precomputed:
+            if self._on_bags:
+                raise ValueError("With kernel='precomputed', X must be one matrix.")
+            return in_dtype(LinearKernel(length_scale=1.0), np.float64), layout
         if self._on_bags:
             kernel = kernel if nested_levels(kernel) else NestedKernel(kernel)
             layout = Nested(inner=layout)
@@ -344,9 +375,11 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         return inputs
 
 
-def _rounding(kernel: Kernel, points: np.ndarray) -> float:
+def _rounding(kernel: Kernel, points: Any) -> float:
     """How far float32 would move a point, in length scales."""
+    # The distance of two elements or sparse rows is a difference of large products.
+    pairs = part_columns(kernel, points.shape[1])
+    if issparse(points):
+        return 0.0 if all(isinstance(k, DotProductKernel) for k, _ in pairs) else 1e-4
     error = float32_error(kernel, points)
-    nested = any(len(seen) == 0 for _, seen in part_columns(kernel, points.shape[1]))
-    # The distance between two elements is a difference of large inner products.
-    return max(error, 1e-4) if nested else error
+    return max(error, 1e-4) if any(len(seen) == 0 for _, seen in pairs) else error

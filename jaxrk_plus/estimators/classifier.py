@@ -9,6 +9,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from jaxrk_plus.estimators.base import KernelEstimator
 from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.models import expected_losses
 
 
 class KernelClassifier(ClassifierMixin, KernelEstimator):
@@ -16,9 +17,16 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
 
     _all_classes: Any = None  # Given where the first rows may lack some.
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the likeliest label of each row."""
-        best = self.predict_proba(X).argmax(1)
+    def predict(self, X: Any, loss: Any = None) -> np.ndarray:
+        """Return the likeliest label of each row, or that of the least expected `loss`.
+
+        Args:
+            X: The inputs.
+            loss: A matrix whose entry (c, k) is the cost of predicting class c when the
+                truth is k, in the order of `classes_`.
+        """
+        chances = self.predict_proba(X)
+        best = (-chances if loss is None else expected_losses(chances, loss)).argmin(1)
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -4,7 +4,9 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
+from scipy.sparse import csr_array, issparse
+from scipy.spatial.distance import pdist
 
 # The spread given to a constant column, so that it counts for nothing in any unit.
 _IGNORED = 1e30
@@ -17,7 +19,10 @@ class Columns(eqx.Module):
         centre: The means.
         spread: The standard deviations.
         tails: The ranges in deviations, or 1 for a constant column.
-        varies: Which columns are not constant.
+        varies: The variances in those deviations: 1, or 0 for a constant column.
+
+    The columns of normalised documents share one `spread`, and their `tails` are the
+    roots of their deviations. So damping moves them from as they are towards standard.
     """
 
     centre: Float[np.ndarray, " d"]
@@ -26,25 +31,26 @@ class Columns(eqx.Module):
     varies: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray, weights: np.ndarray | None) -> "Columns":
-        """Measure `points`, in a way that no unit overflows."""
-        points = _without_outliers(points)
-        low, extent = points.min(0), np.ptp(points, axis=0)
-        varies = extent > 16 * np.spacing(np.abs(low))
-        extent = np.where(varies, extent, 1)
-        unit = (points - low) / extent * varies
-        mean = np.average(unit, 0, weights)
-        deviation = np.sqrt(np.average((unit - mean) ** 2, 0, weights))
-        varies &= deviation > 0
+    def of(cls, points: Any, weights: np.ndarray | None) -> "Columns":
+        """Measure `points`, dense or sparse, in a way that no unit overflows."""
+        if length := _common_row_length(points):
+            mean, square = _mean_and_square(points / length, weights)
+            tails = np.maximum(square, square[square > 0].min()) ** 0.25
+            return cls(mean * length, np.full(len(mean), length), tails, square)
+        measure = _sparse_moments if issparse(points) else _moments
+        centre, deviation, extent = measure(points, weights)
+        varies = deviation > 0
         deviation = np.where(varies, deviation, 1)
         spread = np.where(varies, deviation * extent, _IGNORED)
-        return cls(low + mean * extent, spread, 1 / deviation, varies)
+        return cls(centre, spread, 1 / deviation, varies)
 
     @classmethod
-    def only_centred(cls, points: np.ndarray) -> "Columns":
+    def only_centred(cls, points: Any) -> "Columns":
         """Find the middle of some shuffled `points`, and leave their units alone."""
-        ones = np.ones(points.shape[1])
-        return cls(np.median(points[:255], 0), ones, ones, ones > 0)
+        ones, full = np.ones(points.shape[1]), filled(points, 0.5)
+        centre = np.zeros(len(ones))
+        centre[full] = np.median(as_dense(points[:255][:, full]), 0)
+        return cls(centre, ones, ones, ones > 0)
 
     def after(self, shift: Any, scale: Any) -> "Columns":
         """Describe the columns of `(points - shift) / scale`."""
@@ -65,13 +71,95 @@ class Columns(eqx.Module):
 
 
 def rescaled(
-    points: np.ndarray, shift: np.ndarray, scale: np.ndarray, dtype: Any = float
-) -> np.ndarray:
+    points: Any, shift: np.ndarray, scale: np.ndarray, dtype: Any = float
+) -> Any:
     """Return (points - shift) / scale, rounded to `dtype` only at the end."""
+    if issparse(points):
+        moved = points - csr_array(np.ones((points.shape[0], 1))) @ csr_array(
+            shift[None]
+        )
+        moved.data /= scale[moved.indices]
+        return moved.astype(dtype)
     result = np.empty(points.shape, dtype)
     if np.all(scale == 1):
         return np.subtract(points, shift, out=result)
     return np.divide(points - shift, scale, out=result)
+
+
+def filled(points: Any, share: float) -> Bool[np.ndarray, " d"]:
+    """Say which columns store over this `share` of their entries."""
+    if not issparse(points):
+        return np.ones(points.shape[1], bool)
+    return (
+        np.bincount(points.indices, minlength=points.shape[1]) > share * points.shape[0]
+    )
+
+
+def as_dense(points: Any) -> np.ndarray:
+    """Write out a few rows or columns."""
+    return points.toarray() if issparse(points) else points
+
+
+def pair_distances(points: Any, units: Any) -> np.ndarray:
+    """Return the squared distance within each pair of a few rows, in these units."""
+    if not issparse(points):
+        return pdist((points - points[0]) / units, "sqeuclidean")
+    width = points.shape[1]
+    scaled = rescaled(points, np.zeros(width), np.broadcast_to(units, width))
+    dots = (scaled @ scaled.T).toarray()
+    norms = np.add.outer(dots.diagonal(), dots.diagonal())
+    squared = np.where(norms - 2 * dots > 1e-14 * norms, norms - 2 * dots, 0)
+    return squared[np.triu_indices(len(dots), 1)]
+
+
+def _moments(points: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Return each column's mean, its deviation as a share of its range, and that."""
+    points = _without_outliers(points)
+    low, extent = points.min(0), np.ptp(points, axis=0)
+    varies = extent > 16 * np.spacing(np.abs(low))
+    extent = np.where(varies, extent, 1)
+    unit = (points - low) / extent * varies
+    mean = np.average(unit, 0, weights)
+    deviation = np.sqrt(np.average((unit - mean) ** 2, 0, weights))
+    return np.stack([low + mean * extent, deviation, extent])
+
+
+def _sparse_moments(points: Any, weights: np.ndarray | None) -> np.ndarray:
+    extent = (points.max(0) - points.min(0)).toarray().ravel()
+    extent[extent == 0] = 1
+    unit = rescaled(points, 0 * extent, extent)
+    mean, square = _mean_and_square(unit, weights)
+    moments = np.stack(
+        [mean * extent, np.sqrt(np.maximum(square - mean**2, 0)), extent]
+    )
+    # Only a column with many entries can have outliers, or a mean that hides its spread.
+    if (full := filled(points, 0.125)).any():
+        moments[:, full] = _moments(points[:, full].toarray(), weights)
+    return moments
+
+
+def _mean_and_square(points: Any, weights: np.ndarray | None) -> tuple:
+    shares = np.ones(points.shape[0]) if weights is None else weights
+    return tuple(shares / shares.sum() @ a for a in (points, points**2))
+
+
+def _common_row_length(points: Any) -> float:
+    """Return the length of the rows, if they are normalised documents; or else 0.
+
+    Their columns then have one unit, and weights such as tf-idf's that must be kept.
+    """
+    rows, width = points.shape
+    if width <= 256 or (points != 0).sum() > 0.1 * rows * width:
+        return 0.0
+    size = abs(points).max() or 1.0
+    squares, sums = (np.ravel((abs(points / size) ** p).sum(1)) for p in (2, 1))
+    for lengths in (squares[sums > 0], sums[sums > 0]):
+        if (
+            len(lengths) > 1
+            and np.mean(abs(lengths / np.median(lengths) - 1) < 1e-3) > 0.5
+        ):
+            return size * np.sqrt(np.median(squares[sums > 0]))
+    return 0.0
 
 
 def _without_outliers(points: np.ndarray) -> np.ndarray:

@@ -7,10 +7,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from scipy.spatial.distance import pdist
 
 from jaxrk_plus.estimators.candidate import Candidate, added_since, with_field
-from jaxrk_plus.estimators.columns import Columns
+from jaxrk_plus.estimators.columns import Columns, as_dense, pair_distances
 from jaxrk_plus.estimators.hyperprior import DAMPING, signal
 from jaxrk_plus.estimators.layout import Flat
 from jaxrk_plus.estimators.sample import Sample
@@ -28,7 +27,13 @@ from jaxrk_plus.kern import (
     StationaryKernel,
     SumKernel,
 )
-from jaxrk_plus.kern.base import map_part_columns, map_parts, part_columns, parts
+from jaxrk_plus.kern.base import (
+    map_part_columns,
+    map_parts,
+    part_columns,
+    parts,
+    summands,
+)
 from jaxrk_plus.rkhs import CombVec, Vec, distances
 
 _ROWS = 256  # Enough to estimate a typical distance or variance.
@@ -75,8 +80,8 @@ def fill_gaps(
     """
     width, damping = len(columns.centre), np.array(DAMPING if tune else 0.0)
     few = replace(sample, folds=None).subset(_ROWS)
-    points = few.points[:: max(len(few.points) // _ROWS, 1)]
-    standard = (points - columns.centre) / columns.lengths(damping)
+    points = few.points[:: max(few.points.shape[0] // _ROWS, 1)]
+    units = columns.lengths(damping)
     few = few.padded(np.float64)
 
     def flags(term: Kernel) -> tuple[bool, ...]:
@@ -88,13 +93,13 @@ def fill_gaps(
 
     def on_columns(part: Any, seen: np.ndarray) -> Kernel:
         if isinstance(part, FeatureMapKernel):
-            return _with_feature_scales(part, points[:, seen])
+            return _with_feature_scales(part, as_dense(points[:, seen]))
         if not len(seen) or getattr(part, "length_scale", 0) is not None:
             return part
         # Like terms that started alike would have equal gradients, and stay alike.
         kind = type(part), seen.tobytes(), _lacks_unit(part)
         stretch, earlier[kind] = 36 ** earlier[kind], earlier[kind] + 1
-        return _with_scale(part, stretch * pdist(standard[:, seen], "sqeuclidean"))
+        return _with_scale(part, stretch * pair_distances(points[:, seen], units[seen]))
 
     def plain(term: Kernel, filled: Kernel) -> Kernel:
         return Candidate((filled,), damping, flags(term), ()).on(columns)
@@ -102,7 +107,10 @@ def fill_gaps(
     def with_amplitudes(term: Kernel, filled: Any, share: float) -> Kernel:
         if isinstance(term, SumKernel):
             halves = (term.left, filled.left), (term.right, filled.right)
-            return SumKernel(*(with_amplitudes(*half, share / 2) for half in halves))
+            each = share / len(summands(term))
+            return SumKernel(
+                *(with_amplitudes(*h, each * len(summands(h[0]))) for h in halves)
+            )
         if _has_amplitude(term):
             return filled
         size = float(
@@ -175,7 +183,7 @@ def _with_feature_scales(part: FeatureMapKernel, points: np.ndarray) -> Kernel:
     def fill(inner: Kernel, seen: np.ndarray) -> Kernel:
         if not isinstance(inner, StationaryKernel):
             return inner
-        return _with_scale(inner, pdist(features[:, seen], "sqeuclidean"))
+        return _with_scale(inner, pair_distances(features[:, seen], 1.0))
 
     return with_field(
         part, "kernel", map_part_columns(fill, part.kernel, features.shape[1])

@@ -168,6 +168,11 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
             raise ValueError(
                 "criterion='loo' is for GPRegressor. Use 'evidence' or 'cv'."
             )
+        if self._precomputed:
+            raise ValueError(
+                "GPClassifier needs k(x, x) of new rows, which kernel='precomputed' lacks. "
+                "Give a TableKernel over all rows, with row numbers as X."
+            )
         self.link_ = link_for(self.inference, self.link, len(self.classes_))
         self.n_inducing_ = m = self._inducing_for(len(sample))
         dtype = np.dtype(self.dtype)

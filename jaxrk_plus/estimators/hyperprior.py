@@ -12,15 +12,20 @@ from jaxtyping import Array, Float
 from jaxrk_plus.constraints import NonNegative, constraints_of
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.criterion import Expectations
+from jaxrk_plus.estimators.layout import Precomputed
 from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.kern.base import SumKernel, summands
 from jaxrk_plus.rkhs.gram import as_vectors
-from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty
+from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty, sparsity_penalty
 
 DAMPING = 0.5  # The likeliest damping.
 _SIGNAL_SHAPE = 0.1  # Nearly flat towards zero, so noise gives no signal.
 _SIGNAL_RATE = 1 / 60
 _DAMPING_SPREAD = 0.5
 _LOOSE = 2.0  # The deviation of a log parameter from where it started.
+_MOST_PAIRS = 1024
+_MANY_TERMS = 5  # A sum of so many is a choice among kernels.
+_SPARSITY = 1.0
 
 
 def default_penalty(
@@ -29,6 +34,7 @@ def default_penalty(
     kernel: Any,
     sample: Sample,
     expected: Expectations,
+    sparse: bool,
 ) -> Float[Array, ""]:
     """Return minus the log prior of `candidate`, whose plain form is `kernel`.
 
@@ -36,7 +42,7 @@ def default_penalty(
     """
     penalty = ((candidate.damping - DAMPING) / _DAMPING_SPREAD) ** 2 / 2
     copies = zip(*map(jax.tree.leaves, candidate.kernels), strict=True)
-    free = start.free_names()
+    free, growths = start.free_names(), []
     for (name, first, rule), values in zip(
         constraints_of(start.kernels[0]), copies, strict=True
     ):
@@ -44,11 +50,15 @@ def default_penalty(
             at_zero = first == 0
             ratios = (jnp.stack(values) + at_zero) / (first + at_zero)
             shared = jnp.exp(jnp.log(ratios).mean())
-            if not name.endswith("amplitude"):
+            if name.endswith("amplitude"):
+                growths.append(shared)
+            else:
                 penalty += log_normal_penalty(shared, 1.0, _LOOSE)
             if ratios.size > 1:
                 penalty += log_normal_penalty(ratios, shared, expected.tie)
-    if any(name.endswith("amplitude") for name in free):
+    if len(growths) >= (2 if sparse else _MANY_TERMS):
+        penalty += sparsity_penalty(jnp.stack(growths), _SPARSITY)
+    if growths:
         kernels = kernel if isinstance(kernel, tuple) else (kernel,)
         mean = sum(signal(k, sample) for k in kernels) / len(kernels)
         penalty += gamma_penalty(mean / expected.unit, _SIGNAL_SHAPE, _SIGNAL_RATE)
@@ -75,13 +85,35 @@ def signal(kernel: Any, sample: Sample) -> Float[Array, ""]:
 
     That belongs here because a classifier sees only its product with the amplitude.
     """
-    if not sample.layout.plain:
-        variances = sample.features(kernel).diag_inner()
-    else:
-        # A wide kernel is mostly a constant, which is no signal. The rows are shuffled,
-        # so neighbours make random pairs.
+    # A wide kernel is mostly a constant, which is no signal. The rows are shuffled, so
+    # neighbours make random pairs.
+    shares = np.array([[0.5], [0.5], [-0.9999]], sample.weights.dtype)
+    counts, used = sample.counts, jnp.sign(sample.weights)
+    if sample.layout.plain and eqx.is_array(sample.points):
         x, y = sample.points, jnp.roll(sample.points, 1, 0)
         values = kernel.paired(jnp.vstack([x, y, x]), jnp.vstack([x, y, y]))
-        shares = np.array([[0.5], [0.5], [-0.9999]], values.dtype)
         variances = shares * values.reshape(3, -1)
-    return jnp.sum(sample.counts * variances) / jnp.sign(sample.weights).sum()
+    elif sample.layout.plain or isinstance(sample.layout, Precomputed):
+        rows = np.arange(min(len(sample), _MOST_PAIRS))
+        vector, counts, used = sample.features(kernel), counts[rows], used[rows]
+        own, before = vector.diag_inner(), np.roll(rows, 1)
+        across = vector[rows].diag_inner(vector[before])
+        variances = shares * jnp.stack([own[rows], own[before], across])
+    else:
+        variances = sample.features(kernel).diag_inner()
+    return jnp.sum(counts * variances) / used.sum()
+
+
+def shares_of_terms(kernel: Any, sample: Sample) -> Float[np.ndarray, " k"] | None:
+    """Return each term's share of the `signal`, if `kernel` is a sum on a table."""
+    if not (isinstance(kernel, SumKernel) and sample.layout.plain):
+        return None
+    few = replace(sample, folds=None).subset(_MOST_PAIRS).padded(np.float64)
+    with jax.enable_x64():
+        sizes = np.array(_signals(summands(kernel), few))
+    return sizes / (sizes.sum() or 1)
+
+
+@eqx.filter_jit
+def _signals(kernels: list, sample: Sample) -> list[Array]:
+    return [signal(kernel, sample) for kernel in kernels]

@@ -1,8 +1,9 @@
-"""Reading `X`, whether it is a table, a list of bags or an RKHS vector."""
+"""Reading `X`, whether it is a table, a list of bags, a kernel matrix or an RKHS vector."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.utils.validation import validate_data
 
 from jaxrk_plus.estimators.layout import (
@@ -10,10 +11,12 @@ from jaxrk_plus.estimators.layout import (
     Flat,
     Layout,
     Points,
+    Precomputed,
     kernel_of,
     take_apart,
 )
 from jaxrk_plus.kern import Kernel
+from jaxrk_plus.kern.rows import checked_gram, tidy
 from jaxrk_plus.rkhs import Vec
 from jaxrk_plus.rkhs.bags import stack_bags
 
@@ -31,16 +34,37 @@ def read_inputs(estimator: Any, X: Any, *, reset: bool) -> Inputs:
     """Check `X`, and record its columns on `estimator` or compare them with those."""
     if isinstance(X, Vec):
         points, layout = take_apart(X)
-        return Inputs(
-            validate_data(estimator, points, reset=reset), layout, len(X), kernel_of(X)
-        )
-    if not _holds_bags(X):
-        points = validate_data(estimator, X, dtype=np.float64, reset=reset)
-        return Inputs(points, Flat(), len(points))
+        return Inputs(_table(estimator, points, reset), layout, len(X), kernel_of(X))
+    if issparse(X) or not _holds_bags(X):
+        points = _table(estimator, X, reset)
+        if estimator._precomputed:
+            points = points.toarray() if issparse(points) else points
+            if reset:
+                given = Precomputed(
+                    table=checked_gram(points, "With kernel='precomputed', X")
+                )
+                return Inputs(
+                    np.arange(len(points), dtype=float)[:, None], given, len(points)
+                )
+        return Inputs(points, Flat(), points.shape[0])
     bags = list(X)
     points, sizes = stack_bags(bags, "X")
     validate_data(estimator, bags[0], dtype=np.float64, reset=reset)
     return Inputs(np.asarray(points, float), Bags.of(sizes), len(sizes))
+
+
+def is_better_dense(points: Any) -> bool:
+    """Whether a sparse table is so small or so full that nothing is gained by it."""
+    entries = points.shape[0] * points.shape[1]
+    return (entries <= 2**22 and points.shape[1] <= 4096) or entries <= 4 * points.nnz
+
+
+def _table(estimator: Any, X: Any, reset: bool) -> Points:
+    if issparse(X):
+        X = tidy(X, "X")
+    return validate_data(
+        estimator, X, dtype=np.float64, accept_sparse=True, reset=reset
+    )
 
 
 def _holds_bags(X: Any) -> bool:

@@ -5,6 +5,7 @@ So scaling the columns and tuning the kernel need no code for each kind.
 """
 
 import abc
+import itertools
 import operator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.sparse import issparse
 
 from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.kern import (
@@ -23,13 +25,14 @@ from jaxrk_plus.kern import (
     ScaledKernel,
     SumKernel,
 )
+from jaxrk_plus.kern.rows import Rows, SparseRows
 from jaxrk_plus.reduce import SparseReduce, Take
 from jaxrk_plus.reduce.algebra import Chain
 from jaxrk_plus.reduce.base import apply_all
-from jaxrk_plus.rkhs import CombVec, FiniteVec, Vec
+from jaxrk_plus.rkhs import CombVec, FiniteVec, Vec, precomputed
 from jaxrk_plus.rkhs.bags import nested_levels
 
-Points = Float[np.ndarray, "points d"]
+Points = Any  # A NumPy array, or a SciPy CSR array.
 
 
 class Layout(eqx.Module):
@@ -91,7 +94,26 @@ class Flat(Layout):
         return (points[index], self) if self.plain else super().take(points, index)
 
     def _atom_keys(self, points: Points) -> np.ndarray:
-        return points[: self.rows]
+        return _ranks(points) if issparse(points) else points[: self.rows]
+
+
+class Precomputed(Flat):
+    """Points that are the numbers of rows of a kernel matrix."""
+
+    table: Float[np.ndarray, "n n"] = eqx.field(kw_only=True)
+
+    @property
+    def plain(self) -> bool:
+        return False
+
+    def vector(self, kernel: Kernel, points: Any) -> Vec:
+        return precomputed(self.table, kernel)[points[:, 0].astype(np.int32)].compact()
+
+    def take(self, points: Points, index: np.ndarray) -> tuple[Points, Layout]:
+        return points[index], self
+
+    def _atom_keys(self, points: Points) -> np.ndarray:
+        return self.table[points[:, 0].astype(int)]
 
 
 class Bags(Flat):
@@ -205,6 +227,11 @@ def in_space_of(features: Any, points: Any, layout: Layout) -> Vec:
     return layout.vector(kernel_of(features), points)
 
 
+def as_pytree(points: Points, coarse: bool = False) -> Any:
+    """Return the points in a form that `jit` takes."""
+    return SparseRows.of(points, coarse=coarse) if issparse(points) else points
+
+
 def take_apart(vector: Any, shared: bool = False) -> tuple[Points, Layout]:
     """Return the points of `vector`, and the layout that makes it from `kernel_of` it.
 
@@ -219,9 +246,28 @@ def take_apart(vector: Any, shared: bool = False) -> tuple[Points, Layout]:
     if isinstance(vector.insp_pts, Vec):
         points, inner = take_apart(vector.insp_pts, shared)
         return points, Nested(reduce, inner=inner)
+    if isinstance(rows := vector.insp_pts, Rows):
+        if shared or not isinstance(rows, SparseRows):
+            raise ValueError(
+                "Estimators take no precomputed vector, and no CombVec of sparse rows. "
+                "Use kernel='precomputed', or one sparse table with ColumnKernels."
+            )
+        return rows.to_scipy().astype(float), Flat(reduce)
     return np.asarray(vector.insp_pts, float), Flat(
         reduce, vector.n_atoms if shared else None
     )
+
+
+def _ranks(points: Any) -> Float[np.ndarray, "n 1"]:
+    """Number the distinct rows of a sparse table in the order that dense ones sort."""
+    # Where two rows first differ, a positive entry beats none, which beats a negative.
+    bits = points.data.astype(float).view(np.int64)
+    place = (points.shape[1] - points.indices) * np.sign(points.data).astype(np.int64)
+    words = np.column_stack([place, bits ^ (bits >> 63) & np.iinfo(np.int64).max])
+    text = (words ^ np.iinfo(np.int64).min).astype(">i8").tobytes()
+    spans = itertools.pairwise((16 * points.indptr.astype(np.int64)).tolist())
+    rows = np.array([text[a:b] + b"\x80" for a, b in spans], object)
+    return np.unique(rows, return_inverse=True)[1][:, None].astype(float)
 
 
 def _unscaled(kernel: Any) -> tuple[Any, Any]:

@@ -1,24 +1,36 @@
 """Kernel logistic regression as an estimator."""
 
+import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array
+from scipy.sparse import issparse
 
 from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.estimators.base import SMALL_ROWS, Job
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.classifier import KernelClassifier
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
+from jaxrk_plus.estimators.rank import MOST_STORED, LowRank, at_least_rank, at_rank
 from jaxrk_plus.estimators.sample import Sample
-from jaxrk_plus.estimators.search import FIRST_ROWS
-from jaxrk_plus.kern import Kernel
+from jaxrk_plus.estimators.search import FIRST_ROWS, Search, Stage
+from jaxrk_plus.estimators.sharing import (
+    FreeMixing,
+    NodeVariances,
+    Sharing,
+    read_hierarchy,
+)
+from jaxrk_plus.kern import Kernel, ScaledKernel
 from jaxrk_plus.linalg import default_tol
-from jaxrk_plus.models import klr
-from jaxrk_plus.rkhs import gram_operator
+from jaxrk_plus.models import Hierarchy, klr
+from jaxrk_plus.rkhs import Expansion, gram_operator
+from jaxrk_plus.rkhs.linear import affine_form
 
 # Above this many rows, Newton's method comes back to report every few steps.
 _LONG_FIT = 8192
@@ -43,7 +55,17 @@ class KernelLogisticRegression(KernelClassifier):
         tune: `"auto"` tunes what you left unsaid, the amplitude included, and keeps
             what you set. `True` also tunes what you set. `False` tunes nothing.
         ard: Whether to tune one length scale for each column.
-        per_class: Whether to tune one kernel for each class.
+        per_class: Whether to tune one kernel for each class, or for each node or column
+            of `mixing`.
+        hierarchy: A tree of the classes, so that near ones share what they learn: a
+            separator such as `"."`, if the labels are paths; the path of each numbered
+            class, or a dict of them; nested dicts; or a `jaxrk_plus.models.Hierarchy`.
+        node_variances: Whether to tune a variance for each `"level"` or each `"node"`.
+        mixing: A matrix that makes the classes' scores of independent functions, with a
+            row for each class; or `"learn"`, which starts from the identity.
+        rank: The rank of an approximate kernel, or `None` for the exact one. `"auto"`
+            is exact up to 16,384 distinct rows, and beyond chooses a rank.
+        keep_diagonal: Whether an approximate kernel keeps the true diagonal.
         hyperprior: `"auto"`; `None` for the bare criterion; or a JAX function from the
             kernel to minus its log prior.
         cv: A number of random stratified folds, or any scikit-learn splitter.
@@ -61,6 +83,11 @@ class KernelLogisticRegression(KernelClassifier):
     Attributes:
         classes_: The labels, sorted.
         kernel_: The kernel used, on the raw columns; a tuple if each class has one.
+        hierarchy_: The `jaxrk_plus.models.Hierarchy` of `classes_`, or `None`.
+        mixing_: The mixing matrix used, or `None`. With a hierarchy its columns are the
+            nodes, and its squared entries their variances.
+        rank_: The rank used, or `None` if the kernel is exact.
+        rank_error_: The mean prior variance of the scores that this rank leaves out.
         cv_loss_: The held-out log loss of that kernel on the rows it was tuned on, or
             NaN if nothing was tuned.
         history_: Lists of the `loss`, `rows` and `kernel` of each tuning step.
@@ -75,6 +102,11 @@ class KernelLogisticRegression(KernelClassifier):
         tune: bool | str = "auto",
         ard: bool = False,
         per_class: bool = False,
+        hierarchy: Any = None,
+        node_variances: str = "level",
+        mixing: Any = None,
+        rank: int | str | None = "auto",
+        keep_diagonal: bool = False,
         hyperprior: str | Callable | None = "auto",
         cv: Any = 5,
         tune_rows: int | None = None,
@@ -90,6 +122,11 @@ class KernelLogisticRegression(KernelClassifier):
         self.tune = tune
         self.ard = ard
         self.per_class = per_class
+        self.hierarchy = hierarchy
+        self.node_variances = node_variances
+        self.mixing = mixing
+        self.rank = rank
+        self.keep_diagonal = keep_diagonal
         self.hyperprior = hyperprior
         self.cv = cv
         self.tune_rows = tune_rows
@@ -101,8 +138,94 @@ class KernelLogisticRegression(KernelClassifier):
         self.random_state = random_state
         self.verbose = verbose
 
+    mixing_: np.ndarray | None
+    rank_: int | None
+
+    def _fit(self, *arguments: Any) -> None:
+        super()._fit(*arguments)
+        if self._scales_classes():
+            variances, self.mixing_ = np.diagonal(self.mixing_) ** 2, None
+            self.kernel_ = tuple(_times(v, self.kernel_) for v in variances)
+
+    def _scores(self, X: Any, *args: Any, **options: Any) -> np.ndarray:
+        return super()._scores(X, operator.call)
+
+    def _keeps_sparse(self, points: Any) -> bool:
+        return affine_form(self._given) is not None or super()._keeps_sparse(points)
+
+    def _is_sparse_linear(self, sample: Sample) -> bool:
+        return issparse(sample.points) and affine_form(self._given) is not None
+
+    def _scales_classes(self) -> bool:
+        """Whether the classes' kernels differ by a factor, so one product serves all."""
+        alone = not self.ard and self.hierarchy is None and self.mixing is None
+        linear = affine_form(self._given) is not None
+        return bool(self.per_class and self.tune and alone and linear)
+
     def _expectations(self, sample: Sample) -> Expectations:
+        self.hierarchy_, self._sharing = self._structure()
         return Expectations(unit=1.0, start=30.0, tie=0.5)
+
+    def _structure(self) -> tuple[Hierarchy | None, Sharing | None]:
+        if self.hierarchy is not None:
+            if self.mixing is not None:
+                raise ValueError(
+                    "A hierarchy is a mixing matrix; give only one of them."
+                )
+            tree = read_hierarchy(self.hierarchy, self.classes_)
+            return tree, NodeVariances.of(tree, self.node_variances == "node")
+        if self.mixing is not None:
+            return None, FreeMixing.of(self.mixing, len(self.classes_))
+        if self._scales_classes():
+            return None, NodeVariances.of(
+                Hierarchy.from_paths(range(len(self.classes_))), True
+            )
+        return None, None
+
+    def _first_candidate(self, search: Search, mode: bool | str) -> Candidate:
+        candidate = super()._first_candidate(search, mode)
+        if self._sharing is None:
+            return candidate
+        return replace(
+            candidate, settings={"sharing": self._sharing}, held=("sharing",)
+        )
+
+    def _refinement(self, sample: Sample) -> Callable[[Candidate], Candidate] | None:
+        by_column, sharing = super()._refinement(sample), self._sharing
+        steps = [by_column] if by_column else []
+        if self.per_class and not self._scales_classes():
+            count = sharing.functions if sharing else len(self.classes_)
+            steps.append(lambda candidate: candidate.per_class(count))
+        if isinstance(sharing, NodeVariances):
+            learned = len(sharing.variances) > 1
+        else:
+            learned = sharing is not None and (
+                isinstance(self.mixing, str) or self.tune != "auto"
+            )
+        if learned:
+            steps.append(lambda candidate: replace(candidate, held=()))
+        if not steps:
+            return None
+        return lambda start: functools.reduce(lambda c, step: step(c), steps, start)
+
+    def _stages(
+        self, candidate: Candidate, sample: Sample, refine: Callable | None
+    ) -> list[Stage]:
+        plan = super()._stages(candidate, sample, refine)
+        # At a cost in proportion to the rows, fewer of them do not repay compiling.
+        return plan[-1:] if self._is_sparse_linear(sample) else plan
+
+    def _given_rank(self, rows: int) -> int | None:
+        return (
+            None
+            if isinstance(self.rank, str | None) or self.rank >= rows
+            else int(self.rank)
+        )
+
+    def _precisions(self, rounding: float, rows: int) -> list[Any]:
+        # Whitening the pivots would leave float32 few digits.
+        usual = super()._precisions(rounding, rows)
+        return usual[-1:] if self._given_rank(rows) else usual
 
     def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
         double, rows = dtype == np.float64, len(sample)
@@ -112,35 +235,52 @@ class KernelLogisticRegression(KernelClassifier):
             tol, solver = 1e-3, "pcg"
         else:
             tol, solver = 1e-2, "cg" if rows <= FIRST_ROWS else "pcg"
-        variance = np.array(self.bias_variance, dtype)
-        return _HeldOutLoss(variance, np.array(tol, dtype), solver)
-
-    def _refinement(self, sample: Sample) -> Callable[[Candidate], Candidate] | None:
-        by_column = super()._refinement(sample)
-        if not self.per_class:
-            return by_column
-        return lambda c: (by_column(c) if by_column else c).per_class(
-            len(self.classes_)
-        )
+        options = {
+            "bias_variance": np.array(self.bias_variance, dtype),
+            "tol": np.array(tol, dtype),
+            "solver": "cg" if self._is_sparse_linear(sample) else solver,
+            "rank": self._given_rank(rows),
+            "keep_diagonal": bool(self.keep_diagonal),
+        }
+        return _HeldOutLoss(options, isinstance(self.hyperprior, str))
 
     def _compile(self, job: Job) -> None:
-        if len(job.sample) <= _LONG_FIT:
+        if len(job.sample) <= _LONG_FIT and not self._given_rank(len(job.sample)):
             dtype = self._fine_enough(job.precisions)[0]
             with jax.enable_x64(dtype == np.float64):
-                inputs = self._inputs(job.kernel, job.sample, dtype)
                 program: Any = _newton
-                program.lower(*inputs, None, np.array(0), "auto").compile()
+                program.lower(
+                    self._inputs(job, dtype), None, np.array(0), "auto"
+                ).compile()
 
     def _solve(self, job: Job) -> tuple[Any, Any]:
-        for dtype in self._fine_enough(job.precisions):
+        finest = job.precisions[-1]
+        with jax.enable_x64(finest == np.float64):
+            low = self._low_rank(job, finest)
+        self.rank_, self.rank_error_ = (low.rank, low.missed) if low else (None, 0.0)
+        for dtype in [finest] if low else self._fine_enough(job.precisions):
             with jax.enable_x64(dtype == np.float64):
-                model = self._run(
-                    job.report, *self._inputs(job.kernel, job.sample, dtype)
+                model, self._expansion = self._run(
+                    job.report, self._inputs(job, dtype), low
                 )
             if model.converged:
                 break
+        self.mixing_ = None if model.mixing is None else np.array(model.mixing, float)
         # A fit averages rounding errors away, but a prediction does not.
-        return model, job.precisions[-1] if model.noise > 1e-3 else dtype
+        return model, finest if model.noise > 1e-3 else dtype
+
+    def _low_rank(self, job: Job, dtype: Any) -> LowRank | None:
+        rank, keep = self._given_rank(len(job.sample)), bool(self.keep_diagonal)
+        large = isinstance(self.rank, str) and len(job.sample) > MOST_STORED
+        if not (rank or (large and not self._is_sparse_linear(job.sample))):
+            return None
+        kernel, sample, *_ = self._inputs(job, dtype)
+        if rank:
+            return at_rank(kernel, sample, rank, keep)
+        return at_least_rank(kernel, sample, keep, job.report)
+
+    def _kept(self, model: Any) -> Expansion:
+        return self.__dict__.pop("_expansion")
 
     def _outcome(self, model: Any, search: Any) -> tuple[int, str | None]:
         remedy = _STALLED if model.stalled else "Raise max_iter."
@@ -152,51 +292,75 @@ class KernelLogisticRegression(KernelClassifier):
     def _fine_enough(self, precisions: list) -> list:
         return precisions if self.tol is None or self.tol >= 1e-4 else precisions[-1:]
 
-    def _inputs(self, kernel: Any, sample: Sample, dtype: Any) -> tuple:
-        sample = sample.padded(dtype)
+    def _inputs(self, job: Job, dtype: Any) -> "_Inputs":
         tol = np.array(self.tol or default_tol(dtype), dtype)
-        options = {"bias_variance": np.array(self.bias_variance, dtype), "tol": tol}
-        return in_dtype(kernel, dtype), sample, options
+        options = {
+            "bias_variance": np.array(self.bias_variance, dtype),
+            "tol": tol,
+            # There a product costs less than the preconditioner's share of a step.
+            "solver": "cg" if self._is_sparse_linear(job.sample) else "pcg",
+        }
+        kernel, settings = in_dtype((job.kernel, job.settings), dtype)
+        return _Inputs(kernel, job.sample.padded(dtype), settings, options)
 
     def _run(
-        self, report: Callable, kernel: Any, sample: Sample, options: dict
-    ) -> klr.LogisticModel:
-        long = len(sample) > _LONG_FIT
-        gram = _gram_operator(sample.features(kernel)) if long else "auto"
-        start, steps = None, 0
+        self, report: Callable, inputs: "_Inputs", low: LowRank | None
+    ) -> tuple[klr.LogisticModel, Expansion]:
+        long = len(inputs.sample) > _LONG_FIT
+        gram = low.gram if low else _gram_operator(inputs) if long else "auto"
+        start, steps = np.zeros_like(inputs.sample.targets) if long else None, 0
         while True:
             allowed = np.array(min(self.max_iter - steps, 3 if long else self.max_iter))
-            model = jax.device_get(
-                _newton(kernel, sample, options, start, allowed, gram)
-            )
+            model, expansion = jax.device_get(_newton(inputs, start, allowed, gram))
             start, steps = model.coef, steps + int(model.steps)
             report(f"fitting, objective {model.objective:.6g}")
             if model.converged or model.stalled or steps >= self.max_iter:
-                return eqx.tree_at(lambda m: m.steps, model, steps)
+                return replace(model, steps=steps), expansion
 
 
-_gram_operator = eqx.filter_jit(gram_operator)
+class _Inputs(NamedTuple):
+    kernel: Any
+    sample: Sample
+    settings: dict
+    options: dict
+
+
+@eqx.filter_jit
+def _gram_operator(inputs: _Inputs) -> Any:
+    return gram_operator(inputs.sample.features(inputs.kernel))
 
 
 @eqx.filter_jit
 def _newton(
-    kernel: Any, sample: Sample, options: dict, start: Any, steps: Any, gram: Any
-) -> klr.LogisticModel:
-    return klr.fit(
+    inputs: _Inputs, start: Any, steps: Any, gram: Any
+) -> tuple[klr.LogisticModel, Expansion]:
+    kernel, sample, settings, options = inputs
+    model = klr.fit(
         sample.features(kernel),
         sample.targets,
         sample_weight=sample.weights,
+        mixing=_mixing(settings),
         max_iter=steps,
         gram=gram,
         start=start,
         **options,
     )
+    return replace(model, features=()), model.expansion().reduced()
+
+
+def _mixing(settings: dict) -> Array | None:
+    return settings["sharing"].matrix() if settings else None
+
+
+def _times(factor: float, kernel: Kernel) -> Kernel:
+    if isinstance(kernel, ScaledKernel):
+        return factor * kernel.amplitude * kernel.kernel
+    return factor * kernel
 
 
 class _HeldOutLoss(Criterion):
-    bias_variance: np.ndarray
-    tol: np.ndarray
-    solver: Any = eqx.field(static=True)
+    options: dict
+    guided: bool
 
     def __call__(
         self, features: Any, settings: dict, sample: Sample, start: Array
@@ -207,12 +371,15 @@ class _HeldOutLoss(Criterion):
             sample.targets,
             sample.folds,
             sample_weight=sample.weights,
-            bias_variance=self.bias_variance,
-            tol=self.tol,
-            solver=self.solver,
+            mixing=_mixing(settings),
             start=start,
+            **self.options,
         )
         return loss, model.coef
 
+    def penalty(self, settings: dict) -> Any:
+        return settings["sharing"].penalty() if settings and self.guided else 0.0
+
     def stopping(self, sample: Sample) -> dict[str, Any]:
-        return {"tol": 1e-4 if self.tol.dtype == np.float64 else 1e-3, "max_iter": 100}
+        double = self.options["tol"].dtype == np.float64
+        return {"tol": 1e-4 if double else 1e-3, "max_iter": 100}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
+from jaxrk_plus.estimators.columns import rescaled
 from jaxrk_plus.estimators.sample import Sample
 
 _QUERIES = 1024
@@ -24,7 +25,9 @@ class Neighbours(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample, units: np.ndarray) -> "Neighbours":
-        points, count = sample.points / units, min(len(sample), _QUERIES)
+        points, count = rescaled(sample.points, 0 * units, units), min(
+            len(sample), _QUERIES
+        )
         apart, pairs = (
             NearestNeighbors(n_neighbors=2).fit(points).kneighbors(points[:count])
         )

@@ -16,7 +16,7 @@ from jaxrk_plus.estimators.base import Job
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.inputs import read_inputs
-from jaxrk_plus.estimators.layout import in_space_of
+from jaxrk_plus.estimators.layout import as_pytree, in_space_of
 from jaxrk_plus.estimators.least_squares import (
     LeastSquaresClassifier,
     LeastSquaresEstimator,
@@ -149,13 +149,17 @@ class NystromEstimator(LeastSquaresEstimator):
         points, layout = layout.padded(old.scaled(points), n, size)
         with jax.enable_x64(dtype == np.float64):
             model = self._model.add(
-                in_space_of(self._model.features, points.astype(dtype), layout),
+                in_space_of(
+                    self._model.features, as_pytree(points.astype(dtype)), layout
+                ),
                 targets[np.arange(size) % n],
                 sample_weight=np.pad(weights, (0, size - n)),
             )
         if not np.isfinite(model.coef).all():
             raise ValueError(self._failure())
-        self._predictor = Predictor(self._kept(model), old.shift, old.scale, dtype)
+        self._predictor = Predictor(
+            self._kept(model), old.shift, old.scale, dtype, old.sparse
+        )
         self._model = jax.device_get(model)
         return self
 
@@ -247,9 +251,8 @@ class NystromEstimator(LeastSquaresEstimator):
                 raise ValueError(
                     f"n_centers goes up to {sizes[-1]}, but centers has {count}."
                 )
-            centers = in_space_of(
-                features, job.scaled(points).astype(features.dtype), layout
-            )
+            points = as_pytree(job.scaled(points).astype(features.dtype))
+            centers = in_space_of(features, points, layout)
             return centers, np.array([count]) if sizes is None else sizes
         if sizes is None:
             most = min(len(features), _MOST_CENTERS)

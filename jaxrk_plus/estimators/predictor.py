@@ -1,7 +1,7 @@
 """A fitted model's predictions, from NumPy to NumPy."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,21 @@ import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
+from scipy.sparse import csr_array
 
 from jaxrk_plus._arrays import in_dtype
-from jaxrk_plus.estimators.columns import rescaled
+from jaxrk_plus.estimators.columns import as_dense, rescaled
 from jaxrk_plus.estimators.inputs import Inputs
-from jaxrk_plus.estimators.layout import Bags, Layout, in_space_of, kernel_of
+from jaxrk_plus.estimators.layout import (
+    Bags,
+    Layout,
+    Points,
+    as_pytree,
+    in_space_of,
+    kernel_of,
+)
 from jaxrk_plus.kern.base import check_domain
+from jaxrk_plus.kern.rows import Rows
 from jaxrk_plus.rkhs import Expansion, Vec
 
 # Batches are padded to one of these sizes, so that few programs are ever compiled.
@@ -30,10 +39,18 @@ class Predictor(eqx.Module):
     expansion: Expansion
     shift: Any
     scale: Any
+    sparse: bool = eqx.field(static=True)  # The form that it takes points in.
 
-    def __init__(self, model: Expansion, shift: Any, scale: Any, dtype: Any) -> None:
-        self.expansion = in_dtype(jax.device_get(model), dtype)
-        self.shift, self.scale = shift, scale
+    def __init__(
+        self, model: Expansion, shift: Any, scale: Any, dtype: Any, sparse: bool
+    ) -> None:
+        slim = jax.tree.map(
+            lambda node: node.for_queries() if isinstance(node, Rows) else node,
+            jax.device_get(model),
+            is_leaf=lambda node: isinstance(node, Rows),
+        )
+        self.expansion = in_dtype(slim, dtype)
+        self.shift, self.scale, self.sparse = shift, scale, sparse
 
     def __call__(
         self,
@@ -44,9 +61,8 @@ class Predictor(eqx.Module):
     ) -> Float[np.ndarray, "m ..."]:
         """Answer `query` in batches or, if the rows interact, for all at once."""
         dtype, (points, layout, count, _) = self.expansion.coef.dtype, inputs
-        points = self.scaled(points)
         if jointly or not (layout.plain or isinstance(layout, Bags)):
-            batches = [(points, layout)]
+            batches: Iterable = [(points, layout)]
         else:
             batches = _batches(points, layout, count)
         with jax.enable_x64(dtype == np.float64):
@@ -54,7 +70,8 @@ class Predictor(eqx.Module):
             # Plain batches share one layout, which is slow to flatten again and again.
             flat = _Flat.of(layout) if layout.plain else None
             pending = [
-                _answer(model, question, p, flat or _Flat.of(s)) for p, s in batches
+                _answer(model, question, as_pytree(self.scaled(p), True), flat or _Flat.of(s))
+                for p, s in batches
             ]
             results = np.concatenate(pending, dtype=float)[:count]
         if not (finite := np.isfinite(results).reshape(count, -1).all(1)).all():
@@ -64,12 +81,14 @@ class Predictor(eqx.Module):
             )
         return results
 
-    def scaled(self, points: np.ndarray) -> np.ndarray:
+    def scaled(self, points: Points) -> Points:
         """Check `points`, and take them to the columns that the model was fitted on."""
         dtype = self.expansion.coef.dtype
+        points = csr_array(points) if self.sparse else as_dense(points)
         with np.errstate(over="ignore"):
             points = rescaled(points, self.shift, self.scale, dtype)
-        np.clip(points, np.finfo(dtype).min, np.finfo(dtype).max, out=points)
+        values = points.data if self.sparse else points
+        np.clip(values, np.finfo(dtype).min, np.finfo(dtype).max, out=values)
         first = jax.tree.leaves(self.expansion.features, _is_vector)[0]
         check_domain(kernel_of(first), points)
         return points
@@ -104,7 +123,7 @@ class _Flat:
 _COPIES: dict[int, _Flat] = {}
 
 
-def _batches(points: np.ndarray, layout: Layout, count: int) -> list[tuple]:
+def _batches(points: np.ndarray, layout: Layout, count: int) -> Iterable[tuple]:
     def batch(index: np.ndarray) -> tuple:
         size = next(size for size in _BATCHES if size >= len(index))
         if layout.plain and size == len(index):
@@ -112,8 +131,8 @@ def _batches(points: np.ndarray, layout: Layout, count: int) -> list[tuple]:
         some, part = layout.take(points, index)
         return part.padded(some, len(index), size)
 
-    return list(
-        map(batch, np.split(np.arange(count), range(_BATCHES[-1], count, _BATCHES[-1])))
+    return map(
+        batch, np.split(np.arange(count), range(_BATCHES[-1], count, _BATCHES[-1]))
     )
 
 

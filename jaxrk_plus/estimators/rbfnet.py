@@ -68,7 +68,7 @@ class RBFNetEstimator(LeastSquaresEstimator):
     Attributes:
         kernel_: The kernel used, on the raw columns.
         n_centers_: The number of centres used.
-        centers_: The centres as rows like X's, or `None` if X was not a table.
+        centers_: The centres as rows like X's, or `None` if X was no dense table.
         ridge_: The penalty used.
         grid_: The `jaxrk_plus.models.rbfnet.Grid`, or `None` if there was no choice.
         initial_error_: Half the mean squared error before training, on the standardised
@@ -215,12 +215,14 @@ class RBFNetEstimator(LeastSquaresEstimator):
 
     def _options(self, job: Job, sample: Sample) -> dict[str, Any]:
         # A typical centre is to cost as much as a weight of one, in any units.
-        variances = job.sample.points.var(0)
-        ratio = 1 / np.where(
-            variances > 1e-20 * variances.max(), variances * len(variances), np.inf
-        )
+        ratio: Any = 0.0
+        if sample.layout.plain and isinstance(sample.points, np.ndarray):
+            variances = job.sample.points.var(0)
+            ratio = 1 / np.where(
+                variances > 1e-20 * variances.max(), variances * len(variances), np.inf
+            )
         return {
-            "center_ratio": ratio / self._height**2 if sample.layout.plain else 0.0,
+            "center_ratio": ratio / self._height**2,
             "sample_weight": sample.weights,
             "training": self.training,
             "learn_width": self.learn_width,

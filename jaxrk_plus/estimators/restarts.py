@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.spatial.distance import pdist
 
 from jaxrk_plus.estimators.candidate import Candidate, with_field
-from jaxrk_plus.estimators.columns import Columns
+from jaxrk_plus.estimators.columns import Columns, pair_distances
 from jaxrk_plus.estimators.criterion import Expectations
 from jaxrk_plus.estimators.gaps import usual_width
 from jaxrk_plus.estimators.hyperprior import measured_signal
@@ -37,7 +36,7 @@ def off_plateau(
         scale: Any = part.length_scale
         if id(scale) not in free:
             return part
-        factors.append(usual_width(pdist(points[:, seen] / scale, "sqeuclidean")))
+        factors.append(usual_width(pair_distances(points[:, seen], scale)))
         return with_field(part, "length_scale", np.array(scale * factors[-1]))
 
     kernel = map_part_columns(move, first, points.shape[1])
@@ -61,8 +60,7 @@ def past_clusters(
     candidate: Candidate, sample: Sample, columns: Columns
 ) -> list[Candidate]:
     """Return a wider start, if a crowd of nearly equal rows has set the first width."""
-    points = _some_points(sample) / columns.lengths(candidate.damping)
-    squared = pdist(points, "sqeuclidean")
+    squared = pair_distances(_some_points(sample), columns.lengths(candidate.damping))
     if not np.any(squared):
         return []
     apart = squared[squared > 1e-5 * np.quantile(squared, 0.95)]
@@ -71,4 +69,4 @@ def past_clusters(
 
 
 def _some_points(sample: Sample) -> np.ndarray:
-    return sample.points[:: max(len(sample.points) // _ROWS, 1)]
+    return sample.points[:: max(sample.points.shape[0] // _ROWS, 1)]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxrk_plus._arrays import bucket, in_dtype
-from jaxrk_plus.estimators.layout import Layout
+from jaxrk_plus.estimators.layout import Layout, Points, as_pytree
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.models import Folds
 
@@ -33,7 +33,7 @@ class Repeats(NamedTuple):
 class Sample(eqx.Module):
     """Inputs with their targets, weights and folds. Real targets have `repeats`."""
 
-    points: Float[np.ndarray, "points d"]
+    points: Points
     layout: Layout
     targets: Float[np.ndarray, "n c"]
     weights: Float[np.ndarray, " n"]
@@ -86,6 +86,7 @@ class Sample(eqx.Module):
         inputs, weights = self.layout.padded(self.points, n, size), np.pad(
             self.weights, (0, size - n)
         )
+        inputs = as_pytree(inputs[0]), inputs[1]
         return in_dtype(self._with(inputs, np.arange(size) % n, weights), dtype)
 
     def _with(self, inputs: tuple, index: np.ndarray, weights: np.ndarray) -> "Sample":

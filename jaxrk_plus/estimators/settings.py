@@ -7,14 +7,19 @@ from typing import Any
 import numpy as np
 
 from jaxrk_plus.kern import Kernel
+from jaxrk_plus.models import Hierarchy
 
 
 def _flag(value: Any) -> bool:
     return isinstance(value, bool | np.bool_)
 
 
+def _one_of(value: Any, *names: str) -> bool:
+    return isinstance(value, str) and value in names
+
+
 def _auto(value: Any) -> bool:
-    return isinstance(value, str) and value == "auto"
+    return _one_of(value, "auto")
 
 
 def _count(value: Any, least: int) -> bool:
@@ -40,16 +45,30 @@ def _splits(value: Any) -> bool:
 
 _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "kernel": (
-        "None or a kernel, such as GaussianKernel()",
-        lambda v: v is None or isinstance(v, Kernel),
+        "None, 'precomputed' or a kernel, such as GaussianKernel()",
+        lambda v: v is None or isinstance(v, Kernel) or _one_of(v, "precomputed"),
     ),
     "tune": ("'auto', True or False", lambda v: _auto(v) or _flag(v)),
     "ard": ("True or False", _flag),
     "per_class": ("True or False", _flag),
     "hyperprior": (
-        "'auto', None or a function of the kernel",
-        lambda v: _auto(v) or v is None or callable(v),
+        "'auto', 'sparse', None or a function of the kernel",
+        lambda v: _one_of(v, "auto", "sparse") or v is None or callable(v),
     ),
+    "hierarchy": (
+        "None, a separator, paths, a dict or a Hierarchy",
+        lambda v: v is None or isinstance(v, Iterable | Hierarchy),
+    ),
+    "node_variances": ("'level' or 'node'", lambda v: _one_of(v, "level", "node")),
+    "mixing": (
+        "None, 'learn' or a matrix",
+        lambda v: v is None or _one_of(v, "learn") or np.ndim(v) == 2,
+    ),
+    "rank": (
+        "'auto', None or a positive count",
+        lambda v: _auto(v) or v is None or _count(v, 1),
+    ),
+    "keep_diagonal": ("True or False", _flag),
     "cv": ("two or more folds, or a splitter", lambda v: _count(v, 2) or _splits(v)),
     "tune_rows": ("None or a count above 1", lambda v: v is None or _count(v, 2)),
     "class_weight": (

@@ -126,8 +126,13 @@ class SVMClassifier(KernelClassifier):
         self.random_state = random_state
         self.verbose = verbose
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the label of each row's best score, which is the likeliest too."""
+    def predict(self, X: Any, loss: Any = None) -> np.ndarray:
+        """Return the label of each row's best score, which is the likeliest too.
+
+        With a `loss`, as for `KernelClassifier.predict`, it needs probabilities.
+        """
+        if loss is not None:
+            return super().predict(X, loss)
         scores = self.decision_function(X)
         return self.classes_[(scores > 0) * 1 if scores.ndim == 1 else scores.argmax(1)]
 
@@ -229,7 +234,7 @@ class SVMClassifier(KernelClassifier):
         return _HeldOutLoss(
             np.array(1e-6 if small else 1e-2, dtype),
             self._first_C.astype(dtype),
-            self.hyperprior == "auto",
+            isinstance(self.hyperprior, str),
             self.multiclass,
             bucket(2 * int(np.bincount(padded).max())) // 2,
         )

@@ -4,9 +4,15 @@ from jaxrk_plus.kern.base import Kernel, ProductKernel, ScaledKernel, SumKernel
 from jaxrk_plus.kern.checks import check_kernel
 from jaxrk_plus.kern.composed import ColumnKernel, FeatureMapKernel, NestedKernel
 from jaxrk_plus.kern.density import DensityKernel, GenGaussKernel
-from jaxrk_plus.kern.dot import DotProductKernel, LinearKernel, PolynomialKernel
+from jaxrk_plus.kern.dot import (
+    ArcSineKernel,
+    DotProductKernel,
+    LinearKernel,
+    PolynomialKernel,
+)
 from jaxrk_plus.kern.function import FunctionKernel
 from jaxrk_plus.kern.periodic import PeriodicKernel
+from jaxrk_plus.kern.rows import SparseRows
 from jaxrk_plus.kern.stationary import (
     GaussianKernel,
     LaplaceKernel,
@@ -17,6 +23,7 @@ from jaxrk_plus.kern.stationary import (
 from jaxrk_plus.kern.table import TableKernel
 
 __all__ = [
+    "ArcSineKernel",
     "ColumnKernel",
     "DensityKernel",
     "DotProductKernel",
@@ -33,6 +40,7 @@ __all__ = [
     "PolynomialKernel",
     "ProductKernel",
     "ScaledKernel",
+    "SparseRows",
     "SpikeKernel",
     "StationaryKernel",
     "SumKernel",

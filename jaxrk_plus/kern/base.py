@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
+from scipy.sparse import issparse
 
 from jaxrk_plus._arrays import cast_like, is_traced, known_equal
 from jaxrk_plus.constraints import NonNegative, check_constraints, constrained, unwrap
@@ -19,6 +20,7 @@ from jaxrk_plus.kern.points import (
     common_points,
     rounding_in_float32,
 )
+from jaxrk_plus.kern.rows import Points, SparseRows, in_dense_blocks
 from jaxrk_plus.linalg import product
 
 
@@ -60,6 +62,18 @@ class Kernel(eqx.Module):
             "RKHS elements. Use a kernel of distances or inner products alone."
         )
 
+    def on_sparse(self, x: Points, y: Points | None, diag: bool) -> Array:
+        """Evaluate the kernel where `x` or `y` is sparse; `None` is `x` again.
+
+        By default a few rows at a time are written out for `pairwise`.
+        """
+        y = x if y is None else y
+        if diag:
+            return in_dense_blocks(self.paired, x, y)
+        return in_dense_blocks(
+            lambda a: in_dense_blocks(lambda b: product(self.pairwise, b, a), y).T, x
+        )
+
     def check_points(self, points: np.ndarray) -> None:
         """Raise `ValueError` if some of `points` lie outside the kernel's domain."""
 
@@ -76,23 +90,28 @@ class Kernel(eqx.Module):
         """Return the Gram matrix of the rows of `x` and `y`.
 
         Args:
-            x: Points, shaped (n, d), or a vector of n RKHS elements.
+            x: Points, shaped (n, d), dense or sparse; or a vector of n RKHS elements.
             y: Points, shaped (m, d), or a vector; `x` by default.
             diag: Whether to return only the values of row i against row i.
         """
         if isinstance(x, Elements):
             return self.on_products(*x.products(x if y is None else y, diag))
-        x = read_points(self, x, "x")
-        y = x if y is None else read_points(self, y, "y")
-        x, y = common_points(x, y)
-        if not diag:
-            return product(self.pairwise, x, None if known_equal(x, y) else y)
-        if len(x) != len(y):
-            raise ValueError(f"diag=True pairs rows, but got {len(x)} and {len(y)}.")
-        return eqx.filter_jit(self.paired)(x, y)
+        a = read_points(self, x, "x")
+        b = a if y is None or y is x else read_points(self, y, "y")
+        a, b = common_points(a, b)
+        if diag and len(a) != len(b):
+            raise ValueError(f"diag=True pairs rows, but got {len(a)} and {len(b)}.")
+        if isinstance(a, SparseRows) or isinstance(b, SparseRows):
+            return eqx.filter_jit(self.on_sparse)(a, None if a is b else b, diag)
+        if diag:
+            return eqx.filter_jit(self.paired)(a, b)
+        return product(self.pairwise, a, None if known_equal(a, b) else b)
 
     def __add__(self, other: "Kernel") -> "Kernel":
         return SumKernel(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __radd__(self, zero: Any) -> "Kernel":
+        return self if isinstance(zero, int) and zero == 0 else NotImplemented  # `sum`
 
     def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
         if isinstance(other, Kernel):
@@ -139,6 +158,10 @@ class ScaledKernel(CompositeKernel):
     def on_products(self, dots: Array, xx: Array, yy: Array) -> Array:
         return cast_like(self.amplitude, dots) * self.kernel.on_products(dots, xx, yy)
 
+    def on_sparse(self, x: Points, y: Points | None, diag: bool) -> Array:
+        values = self.kernel.on_sparse(x, y, diag)
+        return cast_like(self.amplitude, values) * values
+
     def __repr__(self) -> str:
         return f"{_show(self.amplitude)} * {self.kernel!r}"
 
@@ -158,6 +181,10 @@ class _BinaryKernel(CompositeKernel):
         left, right = (k.on_products(dots, xx, yy) for k in (self.left, self.right))
         return self._operation(left, right)
 
+    def on_sparse(self, x: Points, y: Points | None, diag: bool) -> Array:
+        left, right = (k.on_sparse(x, y, diag) for k in (self.left, self.right))
+        return self._operation(left, right)
+
 
 class SumKernel(_BinaryKernel):
     """`left + right`."""
@@ -175,6 +202,13 @@ class ProductKernel(_BinaryKernel):
 
     def __repr__(self) -> str:
         return f"{self.left!r} * {self.right!r}"
+
+
+def summands(kernel: Kernel) -> list[Kernel]:
+    """List the kernels that `kernel` is the sum of; or itself, if it is no sum."""
+    if isinstance(kernel, SumKernel):
+        return summands(kernel.left) + summands(kernel.right)
+    return [kernel]
 
 
 def parts(kernel: Any) -> list[Kernel]:
@@ -201,8 +235,13 @@ def map_part_columns(
     return map_parts(lambda part: function(part, next(seen)), kernel)
 
 
-def read_points(kernel: Kernel, value: Any, name: str) -> Float[Array, "n d"]:
-    """Return `value` as a JAX array of points, if `kernel` can be trusted on them."""
+def read_points(kernel: Kernel, value: Any, name: str) -> Any:
+    """Return `value` as `Points` on the device, if `kernel` can be trusted on them."""
+    if issparse(value):
+        value = SparseRows.of(value, name)
+    if isinstance(value, SparseRows):
+        on_host = isinstance(value.table.values, np.ndarray)
+        return jax.device_put(value) if on_host else value
     points = as_points(value, name)
     if not isinstance(points, jax.Array):
         dtype = jax.dtypes.canonicalize_dtype(points.dtype)
@@ -218,8 +257,10 @@ def read_points(kernel: Kernel, value: Any, name: str) -> Float[Array, "n d"]:
     return points if isinstance(points, jax.Array) else jax.device_put(points)
 
 
-def check_domain(kernel: Kernel, points: np.ndarray) -> None:
+def check_domain(kernel: Kernel, points: Any) -> None:
     """Raise `ValueError` if a part of `kernel` cannot take its columns."""
+    if issparse(points):  # Its extremes stand for it.
+        points = np.vstack([points.min(0).toarray(), points.max(0).toarray()])
     for part, columns in part_columns(kernel, points.shape[1]):
         part.check_points(_columns_of(points, columns))
 
@@ -244,7 +285,7 @@ def map_parts(function: Callable[[Any], Kernel], kernel: Any) -> Any:
     )
 
 
-def per_column(value: Any, x: Array, name: str, default: float = 1.0) -> Array:
+def per_column(value: Any, x: Points, name: str, default: float = 1.0) -> Array:
     """Return a parameter that has one value, or one for each column of `x`."""
     array = cast_like(default if value is None else value, x)
     if array.shape not in ((), (1,), x.shape[1:]):

@@ -5,12 +5,14 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxrk_plus._arrays import cast_like
 from jaxrk_plus.kern.base import CompositeKernel, Kernel
 from jaxrk_plus.kern.dot import LinearKernel
+from jaxrk_plus.kern.rows import Points, SparseRows, in_dense_blocks
 from jaxrk_plus.kern.stationary import GaussianKernel
 
 
@@ -43,6 +45,19 @@ class ColumnKernel(CompositeKernel):
 
     def paired(self, x: Array, y: Array) -> Array:
         return self.kernel.paired(self._picked(x), self._picked(y))
+
+    def on_sparse(self, x: Points, y: Points | None, diag: bool) -> Array:
+        columns = self._picked(np.arange(x.shape[1]))
+        if len(set(columns)) < len(columns):
+            return super().on_sparse(x, y, diag)
+
+        def picked(rows: Any) -> Any:
+            if not isinstance(rows, SparseRows):
+                return rows[:, columns]
+            some = rows.with_columns(columns)
+            return in_dense_blocks(jnp.asarray, some) if len(columns) <= 256 else some
+
+        return self.kernel(picked(x), None if y is None else picked(y), diag)
 
     def children(self, columns: np.ndarray) -> list[tuple[Kernel, np.ndarray]]:
         return [(self.kernel, self._picked(columns))]

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from scipy.sparse import issparse
 
 from jaxrk_plus._arrays import as_finite
 
@@ -23,6 +24,8 @@ def as_points(value: Any, name: str) -> Any:
     """Return an array, nested list or data frame as an (n, d) floating-point array."""
     if isinstance(value, Elements):
         raise TypeError(f"{name} must be points here, but got an RKHS vector.")
+    if issparse(value):
+        raise TypeError(f"{name} must be dense here. Use its method toarray().")
     points = as_finite(value, name)
     if points.ndim != 2 or points.shape[1] == 0:
         raise ValueError(
@@ -52,7 +55,7 @@ def rounding_in_float32(points: np.ndarray, resolution: Any = None) -> float:
     return float(np.max(moved / resolution))
 
 
-def common_points(x: Array, y: Array) -> tuple[Array, Array]:
+def common_points(x: Any, y: Any) -> tuple[Any, Any]:
     """Return two sets of points in one precision, if their columns agree."""
     if x.shape[1] != y.shape[1]:
         raise ValueError(
@@ -60,5 +63,5 @@ def common_points(x: Array, y: Array) -> tuple[Array, Array]:
         )
     if x.dtype == y.dtype:
         return x, y
-    dtype = jnp.result_type(x, y)
+    dtype = jnp.result_type(x.dtype, y.dtype)
     return x.astype(dtype), y.astype(dtype)

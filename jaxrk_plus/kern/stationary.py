@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxrk_plus._arrays import cast_like, is_traced
 from jaxrk_plus.constraints import Positive, Real, constrained
 from jaxrk_plus.kern.base import Kernel, isotropic, per_column
+from jaxrk_plus.kern.rows import Points, sparse_products
 from jaxrk_plus.linalg import fence, squared_distances, squared_distances_from_products
 
 
@@ -49,6 +50,17 @@ class StationaryKernel(Kernel):
     def on_products(self, dots: Array, xx: Array, yy: Array) -> Array:
         scale = isotropic(self.length_scale, dots, "length_scale")
         return self.profile(squared_distances_from_products(dots, xx, yy) / scale**2)
+
+    def on_sparse(self, x: Points, y: Points | None, diag: bool) -> Array:
+        scale = per_column(self.length_scale, x, "length_scale")
+        dots, xx, yy = sparse_products(x, y, scale, None, diag)
+        if diag and y is None:
+            return self.profile(jnp.zeros_like(dots))
+        squared = squared_distances_from_products(dots, xx, yy)
+        # Centring would fill the rows, so near ones far from zero cannot be told apart.
+        noise = jnp.finfo(dots.dtype).eps * (xx + yy)
+        lost = (noise > 1e-3) & (squared < 100 + 100 * noise)
+        return jnp.where(lost, jnp.nan, self.profile(squared))
 
     def resolution(self) -> Any:
         if self.length_scale is None:

@@ -8,18 +8,20 @@ from jaxrk_plus.linalg.eigen import leading_eig, leading_eigh
 from jaxrk_plus.linalg.factor import (
     Cholesky,
     cholesky,
-    pivoted_cholesky,
     rough_whitener,
 )
 from jaxrk_plus.linalg.gram import (
     Gram,
     LowRankGram,
+    MixedGram,
     OffsetGram,
     PerColumnGram,
     StoredGram,
+    SumGram,
 )
 from jaxrk_plus.linalg.implicit import Loss, NewtonSolver, implicit_optimum
 from jaxrk_plus.linalg.krylov import Solution, cg, default_tol
+from jaxrk_plus.linalg.lowrank import PivotedGram, pivoted_cholesky
 from jaxrk_plus.linalg.memory import require_memory
 from jaxrk_plus.linalg.precision import einsum, fence, matmul, row_sums, safe_power
 from jaxrk_plus.linalg.sides import Dense, Identity, Segments, Side
@@ -32,13 +34,16 @@ __all__ = [
     "Identity",
     "Loss",
     "LowRankGram",
+    "MixedGram",
     "NewtonSolver",
     "OffsetGram",
     "PerColumnGram",
+    "PivotedGram",
     "Segments",
     "Side",
     "Solution",
     "StoredGram",
+    "SumGram",
     "cg",
     "cholesky",
     "default_tol",

@@ -1,15 +1,14 @@
-"""Cholesky factors, full and pivoted, that say when they have failed."""
+"""Cholesky factors that say when they have failed."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxrk_plus._arrays import is_traced
-from jaxrk_plus.linalg.gram import Gram, LowRankGram
-from jaxrk_plus.linalg.precision import fence, matmul
+from jaxrk_plus.linalg.precision import fence
 from jaxrk_plus.linalg.triangular import inverse_from_factor
 
 
@@ -125,63 +124,3 @@ def rough_whitener(matrix: Float[Array, "*batch r r"]) -> Float[Array, "*batch r
     work = lax.fori_loop(0, size, eliminate, jittered)
     scale = lax.rsqrt(fence(jnp.sum(work * diagonal, -1, keepdims=True)))
     return scale * jnp.where(index[:, None] > index, work, diagonal)
-
-
-@eqx.filter_jit
-def pivoted_cholesky(
-    gram: Gram, rank: int, *, keep_diagonal: bool = False
-) -> LowRankGram:
-    """Approximate `gram` from the `rank` columns that a greedy search finds best.
-
-    It costs O(n·rank²), and is differentiable at the pivots chosen. If `gram` has a
-    lower rank, the spare columns of the factor are zero.
-
-    Args:
-        gram: The matrix to approximate.
-        rank: The number of columns.
-        keep_diagonal: Whether to add what the true diagonal has left over.
-    """
-    pivots, whitener = greedy_basis(gram, min(rank, len(gram)))
-    factor = matmul(gram.columns(pivots), whitener.T)
-    remainder = jnp.maximum(gram.diag() - jnp.sum(factor**2, 1), 0)
-    return LowRankGram(factor, remainder * keep_diagonal)
-
-
-@eqx.filter_jit
-def greedy_basis(
-    gram: Gram, rank: int, key: PRNGKeyArray | None = None
-) -> tuple[Int[Array, " r"], Float[Array, "r r"]]:
-    """Return the pivots of `pivoted_cholesky`, and an orthonormal basis of their span.
-
-    Row i holds basis element i's weights on the pivots up to i. Rows beyond the rank
-    of `gram` are zero. With a `key`, each pivot is drawn in proportion to what is left
-    of its diagonal. That follows the bulk of the data, and not its outliers (Chen,
-    Epperly, Tropp and Webber, 2022).
-    """
-    pivots, live = _pivots(lax.stop_gradient(gram), rank, key)
-    corner = jnp.where(
-        live[:, None] & live, gram.columns(pivots)[pivots], jnp.diag(~live)
-    )
-    return pivots, cholesky(corner).whiten(jnp.diag(live).astype(corner.dtype))
-
-
-def _pivots(
-    gram: Gram, rank: int, key: PRNGKeyArray | None
-) -> tuple[Int[Array, " r"], Bool[Array, " r"]]:
-    diagonal = gram.diag()
-    noise = (16 + rank) * jnp.finfo(diagonal.dtype).eps * diagonal.max()
-    draws = None if key is None else jax.random.uniform(key, (rank,), jnp.float32)
-
-    def pick(state: tuple[Array, Array], j: Array) -> tuple[tuple, tuple]:
-        rows, left = state
-        pivot = jnp.argmax(left)
-        if draws is not None:
-            reach = jnp.cumsum(jnp.where(left > noise, left, 0))
-            pivot = jnp.argmax(reach > draws[j] * reach[-1])
-        live = left[pivot] > noise
-        row = gram.columns(pivot[None])[:, 0] - matmul(rows[:, pivot], rows)
-        row = jnp.where(live, row * lax.rsqrt(left[pivot]), 0)
-        return (rows.at[j].set(row), left - row**2), (pivot, live)
-
-    rows = jnp.zeros((rank, len(diagonal)), diagonal.dtype)
-    return lax.scan(pick, (rows, diagonal), jnp.arange(rank))[1]

@@ -1,13 +1,14 @@
 """Gram operators: all that a solver may ask of a kernel matrix."""
 
 import abc
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxrk_plus.linalg.precision import matmul
+from jaxrk_plus.linalg.precision import einsum, fence, matmul
 
 
 class Gram(eqx.Module):
@@ -15,7 +16,11 @@ class Gram(eqx.Module):
 
     A subclass needs only `apply` and `diag`. One that holds a different matrix for
     each column it is applied to gives `diag`, `columns` and `dense` a leading axis.
+    One that mixes the columns does too, and says so by `mixes`.
     """
+
+    # Whether a batch of products is quicker together than one after another.
+    likes_batches: ClassVar[bool] = True
 
     @abc.abstractmethod
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
@@ -43,6 +48,11 @@ class Gram(eqx.Module):
     def dense(self) -> Float[Array, "*c n n"]:
         """Return the whole matrix."""
         return self.columns(jnp.arange(len(self)))
+
+    @property
+    def mixes(self) -> bool:
+        """Whether a column of a product depends on other columns of `v`."""
+        return False
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -85,7 +95,8 @@ class LowRankGram(Gram):
     remainder: Float[Array, " n"]
 
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
-        low_rank = matmul(self.factor, matmul(self.factor.T, v))
+        # XLA is slow at a product whose large left operand is transposed.
+        low_rank = matmul(self.factor, fence(matmul(fence(v.T), self.factor)).T)
         return low_rank + self.remainder[:, None] * v
 
     def diag(self) -> Float[Array, " n"]:
@@ -103,23 +114,41 @@ class LowRankGram(Gram):
 class OffsetGram(Gram):
     """Another Gram matrix plus a constant: the prior variance of a bias.
 
-    The constant is kept apart, so that it cannot round away a faint kernel.
+    The constant is kept apart, so that it cannot round away a faint kernel. It may be
+    one for each column, or the covariance matrix of the columns' biases.
     """
 
     gram: Gram
-    offset: Float[Array, ""]
+    offset: Float[Array, "*c"]
+
+    def bias(self, v: Float[Array, "n c"]) -> Float[Array, " c"]:
+        """Return the constant's part of the product with `v`."""
+        if jnp.ndim(self.offset) == 2:
+            return matmul(self.offset, v.sum(0))
+        return self.offset * v.sum(0)
 
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
-        return self.gram.apply(v) + self.offset * v.sum(0)
+        return self.gram.apply(v) + self.bias(v)
 
     def diag(self) -> Float[Array, "*c n"]:
-        return self.gram.diag() + self.offset
+        return self.gram.diag() + self._own(1)
 
     def columns(self, index: Int[Array, " r"]) -> Float[Array, "*c n r"]:
-        return self.gram.columns(index) + self.offset
+        return self.gram.columns(index) + self._own(2)
 
     def dense(self) -> Float[Array, "*c n n"]:
-        return self.gram.dense() + self.offset
+        return self.gram.dense() + self._own(2)
+
+    @property
+    def mixes(self) -> bool:
+        return self.gram.mixes or jnp.ndim(self.offset) == 2
+
+    def _own(self, axes: int) -> Array:
+        """Return each column's own constant, to broadcast against `axes` more."""
+        if jnp.ndim(self.offset) == 0:
+            return self.offset
+        own = jnp.diagonal(self.offset) if self.offset.ndim == 2 else self.offset
+        return own.reshape(-1, *[1] * axes)
 
 
 class PerColumnGram(Gram):
@@ -138,3 +167,76 @@ class PerColumnGram(Gram):
 
     def dense(self) -> Float[Array, "c n n"]:
         return jnp.stack([gram.dense() for gram in self.grams])
+
+
+class MixedGram(Gram):
+    r"""The Gram matrix of c mixtures of p independent functions.
+
+    The block for columns $c$ and $c'$ is $\sum_j B_{cj}B_{c'j}K^{(j)}$.
+
+    Args:
+        gram: The $K^{(j)}$: one matrix for all the functions, or one for each.
+        mixing: $B$.
+    """
+
+    gram: Gram
+    mixing: Float[Array, "c p"]
+
+    def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
+        if self.shares_kernel:  # Then c products with it are enough, however large p.
+            return matmul(self.gram.apply(v), matmul(self.mixing, self.mixing.T))
+        return matmul(self.gram.apply(matmul(v, self.mixing)), self.mixing.T)
+
+    def diag(self) -> Float[Array, "c n"]:
+        return self._own(self.gram.diag())
+
+    def columns(self, index: Int[Array, " r"]) -> Float[Array, "c n r"]:
+        return self._own(self.gram.columns(index))
+
+    @property
+    def mixes(self) -> bool:
+        return True
+
+    @property
+    def shares_kernel(self) -> bool:
+        """Whether all the functions have one kernel."""
+        return eqx.filter_eval_shape(self.gram.diag).ndim == 1
+
+    def _own(self, values: Array) -> Array:
+        """Turn entries of the functions' matrices into those of the diagonal blocks."""
+        squares = self.mixing**2
+        if self.shares_kernel:
+            squares, values = squares.sum(1, keepdims=True), values[None]
+        return einsum("cp,p...->c...", squares, values)
+
+
+class SumGram(Gram):
+    """A sum of Gram matrices, with a weight for each that is not negative."""
+
+    grams: tuple[Gram, ...] = eqx.field(converter=tuple)
+    weights: Float[Array, " k"]
+
+    def __check_init__(self) -> None:
+        if jnp.shape(self.weights) != (len(self.grams),):
+            raise ValueError(
+                f"weights must have shape ({len(self.grams)},), one for each matrix, "
+                f"but has {jnp.shape(self.weights)}."
+            )
+
+    def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
+        return self._total([gram.apply(v) for gram in self.grams])
+
+    def diag(self) -> Float[Array, "*c n"]:
+        return self._total([gram.diag() for gram in self.grams])
+
+    def columns(self, index: Int[Array, " r"]) -> Float[Array, "*c n r"]:
+        return self._total([gram.columns(index) for gram in self.grams])
+
+    @property
+    def mixes(self) -> bool:
+        return any(gram.mixes for gram in self.grams)
+
+    def _total(self, parts: list[Array]) -> Array:
+        weights = jnp.asarray(self.weights, parts[0].dtype)
+        terms = [weight * part for weight, part in zip(weights, parts, strict=True)]
+        return sum(terms[1:], terms[0])

@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus.linalg.gram import Gram
@@ -54,6 +55,13 @@ class NewtonSolver(eqx.Module):
         self, gram: Gram, curvature: Linear, b: Float[Array, "n c"]
     ) -> Iterate:
         """Return the last iterate, which holds $x$ as `x` and $Kx$ as `mx`."""
+        if not any(map(_prefers_turns, jax.tree.leaves(gram, _prefers_turns))):
+            return self._solve(gram, curvature, b)
+        arrays, rest = eqx.partition((self, gram, curvature, b), eqx.is_array)
+        solve = sequential_vmap(lambda a: NewtonSolver._solve(*eqx.combine(a, rest)))
+        return solve(arrays)
+
+    def _solve(self, gram: Gram, curvature: Linear, b: Array) -> Iterate:
         return iterate(
             lambda p, kp: p + curvature(kp),
             gram.apply,
@@ -63,6 +71,10 @@ class NewtonSolver(eqx.Module):
             self.max_iter,
             noise=4 * jnp.finfo(b.dtype).eps * gram.diag().mean(),
         )
+
+
+def _prefers_turns(node: Any) -> bool:
+    return isinstance(node, Gram) and not node.likes_batches
 
 
 def implicit_optimum(

@@ -2,5 +2,18 @@
 
 from jaxrk_plus.models import conditional, gpc, gpr, klr, nystrom, rbfnet, svm
 from jaxrk_plus.models.folds import Folds
+from jaxrk_plus.models.hierarchy import Hierarchy, TreeScores, expected_losses
 
-__all__ = ["Folds", "conditional", "gpc", "gpr", "klr", "nystrom", "rbfnet", "svm"]
+__all__ = [
+    "Folds",
+    "Hierarchy",
+    "TreeScores",
+    "conditional",
+    "expected_losses",
+    "gpc",
+    "gpr",
+    "klr",
+    "nystrom",
+    "rbfnet",
+    "svm",
+]

@@ -25,10 +25,18 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxrk_plus._arrays import as_finite, as_setting
-from jaxrk_plus.linalg import Gram, OffsetGram, default_tol
+from jaxrk_plus._arrays import as_count, as_finite, as_setting, is_traced
+from jaxrk_plus.constraints import NonNegative, PositiveSemidefinite
+from jaxrk_plus.linalg import (
+    Gram,
+    MixedGram,
+    OffsetGram,
+    default_tol,
+    matmul,
+)
 from jaxrk_plus.models.folds import Folds, as_folds
 from jaxrk_plus.models.mode import Mode, Settings, find_mode, step_without
 from jaxrk_plus.models.preconditioners import (
@@ -39,7 +47,14 @@ from jaxrk_plus.models.preconditioners import (
 from jaxrk_plus.models.softmax import SoftmaxLoss, softmax
 from jaxrk_plus.models.targets import class_counts
 from jaxrk_plus.rkhs import Expansion, gram_operator
-from jaxrk_plus.rkhs.gram import Features, Storage, as_vectors
+from jaxrk_plus.rkhs.expansion import MixedExpansion
+from jaxrk_plus.rkhs.gram import (
+    Features,
+    Storage,
+    as_seen_by,
+    as_vectors,
+    low_rank_operator,
+)
 
 __all__ = ["CrossValidation", "LogisticModel", "cross_validate", "cv_loss", "fit"]
 
@@ -55,6 +70,7 @@ class LogisticModel(Expansion):
     """A fitted model. Call it on points or on a vector for the class scores.
 
     Attributes:
+        mixing: The mixing matrix, or `None`.
         scores: The scores of the training rows.
         objective: Φ.
         converged: Whether `tol` was met. If not, derivatives of the model are NaN.
@@ -66,6 +82,7 @@ class LogisticModel(Expansion):
             exceeds both `tol` and ten times the default `tol`.
     """
 
+    mixing: Float[Array, "c p"] | None
     scores: Float[Array, "n c"]
     objective: Float[Array, ""]
     converged: Bool[Array, ""]
@@ -73,6 +90,18 @@ class LogisticModel(Expansion):
     steps: Int[Array, ""]
     residual: Float[Array, ""]
     noise: Float[Array, ""]
+
+    def __call__(self, inputs: ArrayLike | Features) -> Float[Array, "m c"]:
+        return self.expansion()(inputs)
+
+    def expansion(self) -> Expansion:
+        """Return the part of the model that predictions need."""
+        if self.mixing is None:
+            return Expansion(self.features, self.coef, self.bias)
+        coef = matmul(self.coef, self.mixing)
+        if isinstance(self.features, tuple):
+            return MixedExpansion(self.features, coef, self.bias, self.mixing)
+        return Expansion(self.features, matmul(coef, self.mixing.T), self.bias)
 
     def predict_proba(self, inputs: ArrayLike | Features) -> Float[Array, "m c"]:
         """Return the class probabilities."""
@@ -94,12 +123,15 @@ class CrossValidation(NamedTuple):
 
 
 def fit(
-    features: Features,
+    features: Features | Gram,
     y: ArrayLike,
     *,
     n_classes: int | None = None,
     sample_weight: ArrayLike | None = None,
     bias_variance: ArrayLike = 16.0,
+    mixing: Float[ArrayLike, "c p"] | None = None,
+    rank: int | None = None,
+    keep_diagonal: bool = False,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike = 100,
     solver: Solver = "pcg",
@@ -109,14 +141,20 @@ def fit(
     """Fit by Newton's method with preconditioned conjugate gradients.
 
     A fit takes one or two hundred products with the Gram matrix. The result is
-    differentiable in the features, soft labels, weights and `bias_variance`.
+    differentiable in the features, soft labels, weights, `bias_variance` and `mixing`.
 
     Args:
-        features: A vector of n elements, or a list of one vector for each class.
+        features: A vector of n elements, or a list of one for each class or column of
+            `mixing`. Or only a Gram operator; the model then takes kernel matrices.
         y: Class numbers from 0, shaped (n,); or probabilities, shaped (n, c).
         n_classes: The number of classes, if `y` is traced or misses the last class.
         sample_weight: A weight of k equals k copies of the row; 0 leaves it out.
-        bias_variance: σ², the prior variance of each class's bias.
+        bias_variance: σ², the prior variance of a class's bias: one number, one for each
+            class, or their covariance matrix.
+        mixing: The matrix B that makes the c class scores of p independent functions,
+            such as a `Hierarchy`'s.
+        rank: Approximate each kernel at this rank, by `linalg.pivoted_cholesky`.
+        keep_diagonal: Whether that approximation keeps the true diagonal.
         tol: Stop when a step moves no score u by more than `tol`·(1 + |u|). By default
             1e-3 in float32 and 1e-7 in float64.
         max_iter: The most Newton steps.
@@ -127,24 +165,11 @@ def fit(
             operator to use in its place, such as a low-rank approximation.
         start: Coefficients to start from, such as another fit's `coef`.
     """
-    return _fit(
-        _problem(
-            features,
-            y,
-            n_classes,
-            sample_weight,
-            bias_variance,
-            tol,
-            max_iter,
-            solver,
-            gram,
-            start,
-        )
-    )
+    return _fit(_problem(**locals()))
 
 
 def cross_validate(
-    features: Features,
+    features: Features | Gram,
     y: ArrayLike,
     folds: Folds | ArrayLike = 5,
     *,
@@ -168,7 +193,7 @@ def cross_validate(
 
 
 def cv_loss(
-    features: Features,
+    features: Features | Gram,
     y: ArrayLike,
     folds: Folds | ArrayLike = 5,
     *,
@@ -196,25 +221,39 @@ def cv_loss(
 
 
 class _Problem(NamedTuple):
-    features: Features
+    features: Features | Gram
     counts: Array
     bias_variance: Array
+    mixing: Array | None
+    rank: int | None
+    keep_diagonal: bool
     start: Array | None
     settings: Settings
     gram: Gram | Storage
 
-    def prior(self) -> Gram:
-        gram = self.gram
-        if not isinstance(gram, Gram):
-            gram = gram_operator(self.features, gram)
+    def prior(self) -> OffsetGram:
+        gram = self._kernel()
+        if self.mixing is not None:
+            gram = MixedGram(gram, self.mixing)
         return OffsetGram(gram, self.bias_variance)
 
-    def model(self, mode: Mode) -> LogisticModel:
+    def _kernel(self) -> Gram:
+        if isinstance(self.features, Gram):
+            return self.features
+        if isinstance(self.gram, Gram):
+            return self.gram
+        if self.rank is None:
+            return gram_operator(self.features, self.gram)
+        return low_rank_operator(self.features, self.rank, self.keep_diagonal)
+
+    def model(self, prior: Any, mode: Mode) -> LogisticModel:
         penalty = jnp.sum(mode.coef * mode.scores) / 2
+        kernel = prior.gram if self.mixing is None else prior.gram.gram
         return LogisticModel(
-            features=self.features,
+            features=as_seen_by(kernel, self.features),
             coef=mode.coef,
-            bias=self.bias_variance * mode.coef.sum(0),
+            bias=prior.bias(mode.coef),
+            mixing=self.mixing,
             scores=mode.scores,
             objective=SoftmaxLoss(self.counts).value(mode.scores) + penalty,
             converged=mode.converged,
@@ -226,11 +265,14 @@ class _Problem(NamedTuple):
 
 
 def _problem(
-    features: Features,
+    features: Features | Gram,
     y: ArrayLike,
     n_classes: int | None,
     sample_weight: ArrayLike | None,
     bias_variance: ArrayLike,
+    mixing: ArrayLike | None,
+    rank: int | None,
+    keep_diagonal: bool,
     tol: ArrayLike | None,
     max_iter: ArrayLike,
     solver: Solver,
@@ -238,18 +280,20 @@ def _problem(
     start: ArrayLike | None,
 ) -> _Problem:
     """Check the arguments, and turn settings into arrays so that none recompiles."""
-    vectors = as_vectors(features)
-    n, dtype = len(vectors[0]), jnp.result_type(*(v.dtype for v in vectors))
+    parts: tuple = (features,) if isinstance(features, Gram) else as_vectors(features)
+    n, dtype = len(parts[0]), jnp.result_type(*(part.dtype for part in parts))
     if isinstance(features, list | tuple):
-        features, n_classes = vectors, n_classes or len(vectors)
-        if n_classes != len(vectors):
-            raise ValueError(f"Got {len(vectors)} vectors for {n_classes} classes.")
+        features = parts
+    matrix = None if mixing is None else as_finite(mixing, "mixing").astype(dtype)
+    n_classes = _class_count(features, matrix, n_classes)
     counts = class_counts(y, n, n_classes, sample_weight)
     coef = None if start is None else as_finite(start, "start").astype(dtype)
     if coef is not None and coef.shape != counts.shape:
         raise ValueError(f"start must have shape {counts.shape}, not {coef.shape}.")
     if isinstance(gram, Gram) and len(gram) != n:
         raise ValueError(f"gram has {len(gram)} rows, but features has {n}.")
+    if rank is not None and (isinstance(gram, Gram) or isinstance(features, Gram)):
+        raise ValueError("rank needs vectors. Give an operator to pivoted_cholesky.")
     if solver not in _INVERSES:
         raise ValueError(f"solver must be one of {list(_INVERSES)}, not {solver!r}.")
     settings = Settings(
@@ -257,15 +301,56 @@ def _problem(
         as_setting(default_tol(dtype) if tol is None else tol, "tol", dtype),
         as_setting(max_iter, "max_iter", jnp.int32),
     )
-    variance = as_setting(bias_variance, "bias_variance", dtype)
-    return _Problem(features, counts.astype(dtype), variance, coef, settings, gram)
+    return _Problem(
+        features,
+        counts.astype(dtype),
+        _bias_variance(bias_variance, counts.shape[1]).astype(dtype),
+        matrix,
+        None if rank is None else as_count(rank, "rank"),
+        bool(keep_diagonal),
+        coef,
+        settings,
+        gram,
+    )
+
+
+def _class_count(features: Any, mixing: Any, n_classes: int | None) -> int | None:
+    """Return the number of classes, as far as the arguments fix it and agree on it."""
+    count = len(features) if isinstance(features, tuple) else None
+    if mixing is None:
+        if count and n_classes not in (None, count):
+            raise ValueError(f"Got {count} vectors for {n_classes} classes.")
+        return n_classes or count
+    if mixing.ndim != 2 or mixing.shape != (
+        n_classes or len(mixing),
+        count or mixing.shape[1],
+    ):
+        raise ValueError(
+            "mixing must have a row for each class and a column for each function, "
+            f"({n_classes or 'c'}, {count or 'p'}), but has shape {mixing.shape}."
+        )
+    return len(mixing)
+
+
+def _bias_variance(value: ArrayLike, classes: int) -> Any:
+    array = as_finite(value, "bias_variance")
+    valid = array.shape in ((), (classes,), (classes, classes))
+    if valid and not is_traced(array):
+        rule = PositiveSemidefinite if array.ndim == 2 else NonNegative
+        valid = not rule(None).violation(np.asarray(array))
+    if not valid:
+        raise ValueError(
+            f"bias_variance must be one number or {classes}, not below zero, or a "
+            f"covariance matrix of that size, but got {value}."
+        )
+    return array
 
 
 @eqx.filter_jit
 def _fit(problem: _Problem) -> LogisticModel:
-    loss = SoftmaxLoss(problem.counts)
-    mode, _ = find_mode(problem.prior(), loss, problem.start, problem.settings)
-    return problem.model(mode)
+    gram, loss = problem.prior(), SoftmaxLoss(problem.counts)
+    mode, _ = find_mode(gram, loss, problem.start, problem.settings)
+    return problem.model(gram, mode)
 
 
 @eqx.filter_jit
@@ -295,5 +380,5 @@ def _cross_validate(problem: _Problem, folds: Folds, refit: bool) -> CrossValida
     held_out = jnp.sum(folds.test * problem.counts.sum(1))
     failure = jnp.where(mode.converged & ok.all(), 0, jnp.nan)
     return CrossValidation(
-        losses.sum() / held_out + failure, scores, problem.model(mode)
+        losses.sum() / held_out + failure, scores, problem.model(gram, mode)
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -15,11 +16,11 @@ _ROUNDS = 8
 
 
 def is_plain(features: Vec) -> bool:
-    """Whether each element is a kernel at one point."""
+    """Whether each element is a kernel at one dense point."""
     return (
         isinstance(features, FiniteVec)
         and not features.reduce
-        and not isinstance(features.insp_pts, Vec)
+        and isinstance(features.insp_pts, jax.Array | np.ndarray)
     )
 
 

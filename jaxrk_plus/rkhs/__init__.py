@@ -10,7 +10,7 @@ from jaxrk_plus.rkhs.gram import TiledGram, gram_operator
 from jaxrk_plus.rkhs.metric import distances, median_distance
 from jaxrk_plus.rkhs.operator import ComplexVec, Eigenpairs, FiniteOp
 from jaxrk_plus.rkhs.subsets import InducingSet, herd, inducing_set
-from jaxrk_plus.rkhs.vector import FiniteVec
+from jaxrk_plus.rkhs.vector import FiniteVec, precomputed
 
 __all__ = [
     "Cdo",
@@ -36,5 +36,6 @@ __all__ = [
     "koopman",
     "median_distance",
     "perron_frobenius",
+    "precomputed",
     "regul_schedule",
 ]

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus._arrays import as_finite, is_traced, known_equal
 from jaxrk_plus.kern.points import Elements, common_points
+from jaxrk_plus.kern.rows import Rows, stacked_rows
 from jaxrk_plus.reduce import (
     Center,
     LinearReduce,
@@ -222,7 +223,10 @@ class Vec(Elements):
 
     def is_cheap(self) -> bool:
         """@private Whether an inner product costs only one value of each kernel."""
-        within = (s.is_cheap() for s in self._sources if isinstance(s, Vec))
+        within = (
+            s.is_cheap() if isinstance(s, Vec) else not isinstance(s, Rows)
+            for s in self._sources
+        )
         return all(map(is_pointwise, self.reduce)) and all(within)
 
     def weights(self) -> Float[Array, "len n"]:
@@ -247,7 +251,7 @@ class Vec(Elements):
 
     def _shares_atoms(self, other: "Vec") -> bool:
         return all(
-            a is b if isinstance(a, Vec) else known_equal(a, b)
+            known_equal(a, b) if eqx.is_array(a) and eqx.is_array(b) else a is b
             for a, b in zip(self._sources, other._sources, strict=True)
         )
 
@@ -270,7 +274,7 @@ class Vec(Elements):
             raise ValueError(f"{dtype} cannot number this many elements. Use float64.")
         x, y, *_ = [jnp.arange(v.n_atoms, dtype=dtype)[:, None] for v in vectors] * 2
         bare = [v._over(v._sources, ()) for v in vectors]
-        cheap = all(source.is_cheap() for v in vectors for source in v._sources)
+        cheap = all(v.is_cheap() for v in bare)
         pairs = _Numbered(*bare)
         return Atoms(
             pairs, x, None if other is None else y, None if cheap else _REDUCED_TILE
@@ -296,7 +300,11 @@ class Vec(Elements):
     def _place_in(self, other: "Vec") -> int | None:
         """Where `other` holds these points, if at its start or its end."""
         (own, *more), (others, *_) = self._sources, other._sources
-        if more or isinstance(own, Vec) or is_traced((own, others)):
+        if (
+            more
+            or not all(map(eqx.is_array, (own, others)))
+            or is_traced((own, others))
+        ):
             return None
         for start in (0, max(len(others) - len(own), 0)):
             if np.array_equal(own, np.asarray(others)[start : start + len(own)]):
@@ -386,6 +394,8 @@ def _stacked_sources(vectors: Sequence[Vec]) -> tuple:
     def stacked(*sources: Any) -> Any:
         if isinstance(sources[0], Vec):
             return concatenate(sources)
+        if any(isinstance(source, Rows) for source in sources):
+            return stacked_rows(sources)
         return jnp.vstack([common_points(sources[0], source)[1] for source in sources])
 
     return tuple(map(stacked, *(v._sources for v in vectors)))

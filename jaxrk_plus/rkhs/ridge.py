@@ -16,7 +16,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxrk_plus._arrays import as_count, as_finite, is_traced
 from jaxrk_plus.linalg import Cholesky, matmul, require_memory, safe_power
-from jaxrk_plus.linalg.factor import factorise, greedy_basis
+from jaxrk_plus.linalg.factor import factorise
+from jaxrk_plus.linalg.lowrank import greedy_basis
 from jaxrk_plus.reduce import LinearReduce, Prefactors
 from jaxrk_plus.reduce.algebra import Chain, Solve
 from jaxrk_plus.rkhs.base import Vec, checked_vector

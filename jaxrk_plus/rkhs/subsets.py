@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrk_plus._arrays import as_count
 from jaxrk_plus.linalg import matmul
-from jaxrk_plus.linalg.factor import greedy_basis
+from jaxrk_plus.linalg.lowrank import greedy_basis
 from jaxrk_plus.rkhs.base import Vec, checked_vector
 from jaxrk_plus.rkhs.gram import TiledGram
 

@@ -3,16 +3,18 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxrk_plus._arrays import as_count, as_finite, is_traced
-from jaxrk_plus.kern import Kernel
+from jaxrk_plus.kern import Kernel, LinearKernel
 from jaxrk_plus.kern.base import read_points
 from jaxrk_plus.kern.composed import check_takes_elements, checked_kernel
 from jaxrk_plus.kern.density import as_density
 from jaxrk_plus.kern.points import common_points
+from jaxrk_plus.kern.rows import GramRows, Rows, checked_gram
 from jaxrk_plus.linalg import nonnegative
 from jaxrk_plus.reduce import LinearReduce, Reduce
 from jaxrk_plus.reduce.algebra import Chain
@@ -34,21 +36,21 @@ class FiniteVec(Vec):
 
     Args:
         k: The kernel.
-        insp_pts: The points $x_j$ in the input space, shaped (n, d). They set the
-            precision of everything computed from the vector. Or another vector, whose
-            elements are then the points.
+        insp_pts: The points $x_j$ in the input space, shaped (n, d), dense or
+            sparse. They set the precision of everything computed from the vector. Or
+            another vector, whose elements are then the points.
         reduce: The reductions that make up $A$, first to last.
     """
 
     k: Kernel
-    insp_pts: Float[Array, "n d"] | Vec
+    insp_pts: Float[Array, "n d"] | Rows | Vec
     reduce: Chain
 
     def __init__(
-        self, k: Kernel, insp_pts: ArrayLike | Vec, reduce: Sequence[Reduce] = ()
+        self, k: Kernel, insp_pts: ArrayLike | Rows | Vec, reduce: Sequence[Reduce] = ()
     ) -> None:
         self.k = checked_kernel(k, "k")
-        if isinstance(insp_pts, Vec):
+        if isinstance(insp_pts, Vec | GramRows):
             check_takes_elements(k)
             self.insp_pts = insp_pts
         else:
@@ -100,7 +102,10 @@ class FiniteVec(Vec):
         if isinstance(self.insp_pts, Vec):
             given = isinstance(points, Vec)
             return FiniteVec(self.k, points if given else self.insp_pts.embed(points))
-        return FiniteVec(self.k, read_points(self.k, points, "points"))
+        rows = read_points(self.k, points, "points")
+        if isinstance(self.insp_pts, GramRows):
+            rows = self.insp_pts.new(rows)
+        return FiniteVec(self.k, rows)
 
     def get_mean_var(self, keepdims: bool = False) -> tuple[Array, Array]:
         """Return the mean and variance of each column, for each normalised element.
@@ -175,8 +180,10 @@ class FiniteVec(Vec):
 
     @property
     def _points(self) -> Array:
-        if isinstance(self.insp_pts, Vec):
-            raise TypeError("This needs a vector on points, not on RKHS elements.")
+        if isinstance(self.insp_pts, Vec | Rows):
+            raise TypeError(
+                "This needs a vector on dense points, not on RKHS elements or sparse rows."
+            )
         return self.insp_pts
 
     @property
@@ -187,7 +194,8 @@ class FiniteVec(Vec):
     def _form(self) -> Hashable:
         if isinstance(self.insp_pts, Vec):
             return f"a kernel on ({self.insp_pts._form})"
-        return "a kernel on points"
+        given = isinstance(self.insp_pts, GramRows)
+        return "a precomputed kernel" if given else "a kernel on points"
 
     def _over(self, sources: Sequence, reduce: Sequence[Reduce]) -> "FiniteVec":
         return FiniteVec(self.k, sources[0], reduce)
@@ -196,8 +204,26 @@ class FiniteVec(Vec):
         return self.k(first[0], second[0], diag)
 
     def _atoms(self, other: Any) -> Atoms:
-        if isinstance(self.insp_pts, Vec):
+        if not all(eqx.is_array(v.insp_pts) for v in (self, other) if v is not None):
             return super()._atoms(other)
         if other is None:
-            return Atoms(self.k, self.insp_pts, None)
+            return Atoms(self.k, self._points, None)
         return Atoms(self.k, *common_points(self.insp_pts, other.insp_pts))
+
+
+def precomputed(gram: Float[ArrayLike, "n n"], k: Kernel | None = None) -> FiniteVec:
+    """Return the vector whose inner products are `gram`, as the input of any model.
+
+    The points of its space are rows of inner products with these n elements, so a model
+    fitted on it takes the m × n kernel matrix of new inputs.
+
+    >>> precomputed([[2.0, 1.0], [1.0, 2.0]]).mean()([[1.0, 0.0]]).tolist()
+    [[0.5]]
+
+    Args:
+        gram: A symmetric positive-semidefinite matrix.
+        k: A kernel on those elements, such as `10.0 * LinearKernel()` for an amplitude.
+    """
+    matrix = jnp.asarray(checked_gram(gram, "gram"))
+    rows = GramRows(jnp.arange(len(matrix)), matrix, jnp.diagonal(matrix))
+    return FiniteVec(LinearKernel() if k is None else k, rows)

@@ -18,3 +18,13 @@ def log_normal_penalty(
 ) -> Float[Array, ""]:
     """A normal prior with deviation `spread` on the logarithm of `value / median`."""
     return jnp.sum(jnp.log(jnp.divide(value, median)) ** 2) / (2 * spread**2)
+
+
+def sparsity_penalty(weights: ArrayLike, strength: float = 1.0) -> Float[Array, ""]:
+    """A prior under which few of the `weights` share nearly all of their total.
+
+    It is a Dirichlet prior on the shares, levelled off below a thousandth so that tuning
+    ends. Keeping a weight costs up to seven times `strength`, and the total is free.
+    """
+    shares = jnp.asarray(weights) / jnp.sum(jnp.asarray(weights))
+    return strength * jnp.sum(jnp.log1p(1e3 * shares))

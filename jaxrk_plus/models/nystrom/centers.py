@@ -10,16 +10,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxrk_plus._arrays import as_count, as_weights
-from jaxrk_plus.linalg import matmul
 from jaxrk_plus.linalg.factor import factorise
+from jaxrk_plus.linalg.lowrank import draw_rows, random_pivots
 from jaxrk_plus.models.kmeans import column_units, is_plain, lloyd
-from jaxrk_plus.rkhs import Vec
+from jaxrk_plus.rkhs import TiledGram, Vec
 from jaxrk_plus.rkhs.base import checked_vector
 
 Method = Literal["uniform", "pivoted", "leverage", "kmeans"]
 
 _CANDIDATES = 4  # Rows considered for each centre.
-_ROUNDS = 8
 
 
 def choose_centers(
@@ -55,7 +54,7 @@ def choose_centers(
     if method not in methods:
         raise ValueError(f"method must be one of {list(methods)}, not {method!r}.")
     if method == "kmeans" and not is_plain(features):
-        raise ValueError("k-means needs plain points. Use the method 'pivoted'.")
+        raise ValueError("k-means needs plain, dense points. Use the method 'pivoted'.")
     weights = as_weights(sample_weight, n, "sample_weight")
     return _chosen(key, features, weights, int(count), methods[method])
 
@@ -88,19 +87,11 @@ def _chosen(
 ) -> Vec:
     first, second = jax.random.split(key)
     if method is None:
-        return features[_draw(first, weights, count)].compact()
-    index = _draw(first, weights, min(len(features), _CANDIDATES * count))
+        return features[draw_rows(first, weights, count)].compact()
+    index = draw_rows(first, weights, min(len(features), _CANDIDATES * count))
     return method(
         second, features[index].compact(), weights[index] > 0, count
     ).compact()
-
-
-def _draw(key: PRNGKeyArray, weights: Array, count: int) -> Array:
-    """Draw without replacement. Rows of weight zero come last."""
-    noise = jax.random.gumbel(key, weights.shape, jnp.float32)
-    return lax.top_k(
-        jnp.log(lax.stop_gradient(weights)).astype(jnp.float32) + noise, count
-    )[1]
 
 
 def _ridged(gram: Array, share: float) -> Any:
@@ -109,22 +100,7 @@ def _ridged(gram: Array, share: float) -> Any:
 
 
 def _pivoted(key: PRNGKeyArray, pool: Vec, usable: Array, count: int) -> Vec:
-    fixed, size = lax.stop_gradient(pool), -(-count // _ROUNDS)
-    diagonal = fixed.diag_inner()
-    noise = 16 * count * jnp.finfo(pool.dtype).eps * diagonal.mean() + 1e-30
-
-    def pick(state: tuple, step: tuple) -> tuple:
-        (factor, left, free), (start, key) = state, step
-        pivots = _draw(key, free * jnp.maximum(left, noise), size)
-        rows = fixed[pivots].inner(fixed) - matmul(factor[pivots], factor.T)
-        corner = rows[:, pivots] + noise * jnp.eye(size, dtype=rows.dtype)
-        rows = jnp.nan_to_num(factorise(corner).whiten(rows))
-        factor = lax.dynamic_update_slice_in_dim(factor, rows.T, start, 1)
-        return (factor, left - jnp.sum(rows**2, 0), free.at[pivots].set(False)), pivots
-
-    start = jnp.zeros((len(pool), _ROUNDS * size), pool.dtype), diagonal, usable
-    steps = size * jnp.arange(_ROUNDS), jax.random.split(key, _ROUNDS)
-    return pool[lax.scan(pick, start, steps)[1].ravel()[:count]]
+    return pool[random_pivots(key, TiledGram(pool), usable, count)]
 
 
 def _leverage(key: PRNGKeyArray, pool: Vec, usable: Array, count: int) -> Vec:
@@ -133,7 +109,7 @@ def _leverage(key: PRNGKeyArray, pool: Vec, usable: Array, count: int) -> Vec:
     pilot = fixed[: -(-count // 2)]
     explained = _ridged(pilot.inner(), 1e-2).whiten(pilot.inner(fixed))
     scores = fixed.diag_inner() - jnp.sum(explained**2, 0)
-    return pool[_draw(key, usable * jnp.maximum(scores, 1e-30), count)]
+    return pool[draw_rows(key, usable * jnp.maximum(scores, 1e-30), count)]
 
 
 def _kmeans(key: PRNGKeyArray, pool: Any, usable: Array, count: int) -> Vec:

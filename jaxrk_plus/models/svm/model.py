@@ -36,7 +36,7 @@ from jaxrk_plus.models.svm.schemes import (
 from jaxrk_plus.models.targets import class_numbers
 from jaxrk_plus.rkhs import Vec, gram_operator
 from jaxrk_plus.rkhs.base import checked_vector
-from jaxrk_plus.rkhs.gram import Storage
+from jaxrk_plus.rkhs.gram import Storage, as_seen_by, can_store
 
 
 class CrossValidation(NamedTuple):
@@ -280,8 +280,9 @@ def _task(
         "Use solver='decomposition' and working_set=None.",
     )
     # Picking cheap kernel values out of a large matrix is slower than computing them.
-    if gram == "auto" and features.is_cheap() and (n > WHOLE or scheme == "ovo"):
-        gram = "tiled"
+    if gram == "auto":
+        cheap = features.is_cheap() and (n > WHOLE or scheme == "ovo")
+        gram = "stored" if can_store([features]) and not cheap else "tiled"
     return _Task(
         features,
         labels,
@@ -312,7 +313,8 @@ def _start(start: ArrayLike | None, shape: tuple, dtype: Any) -> Any:
 @eqx.filter_jit
 def _fit(task: _Task, start: Array) -> SupportVectorModel:
     stack = task.solve(task.weights[None], start[None])
-    return replace(jax.tree.map(lambda a: a[0], stack), features=task.features)
+    features = as_seen_by(task.gram, task.features)
+    return replace(jax.tree.map(lambda a: a[0], stack), features=features)
 
 
 @eqx.filter_jit

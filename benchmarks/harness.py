@@ -44,8 +44,26 @@ def load(folder, name):
             x[bag == i].astype(float) for x, bag, y in halves for i in range(len(y))
         ]
         return np.array(bags, object), np.concatenate([y for *_, y in halves])
+    if "X_train_indptr" in parts:
+        return tf_idf(parts)
     x, x_test = parts["X_train"].astype(float), parts["X_test"].astype(float)
     return x, parts["y_train"], x_test, parts["y_test"]
+
+
+def tf_idf(parts):
+    """Weigh word counts, and give each document its class's name as a label."""
+    from scipy.sparse import csr_array
+    from sklearn.feature_extraction.text import TfidfTransformer
+
+    x, x_test = (
+        csr_array(
+            tuple(parts[f"X_{half}_{key}"] for key in ("data", "indices", "indptr")),
+            tuple(parts[f"X_{half}_shape"]),
+        )
+        for half in ("train", "test")
+    )
+    weigh, names = TfidfTransformer().fit(x).transform, parts["class_names"]
+    return weigh(x), names[parts["y_train"]], weigh(x_test), names[parts["y_test"]]
 
 
 def measure(prepare, folder, patience):

@@ -14,6 +14,13 @@ def ours(name, load):
     return lambda: KernelLogisticRegression().fit(x, y), judge_classifier(*test)
 
 
+def grid_for(x):
+    return {
+        "C": 10.0 ** np.arange(-1, 4),
+        "gamma": 4.0 ** np.arange(-3, 3) / x.shape[1],
+    }
+
+
 def grid_search(name, load):
     from sklearn.model_selection import GridSearchCV
     from sklearn.pipeline import make_pipeline
@@ -22,10 +29,7 @@ def grid_search(name, load):
 
     warnings.simplefilter("ignore", FutureWarning)  # About `probability`.
     x, y, *test = load(name)
-    grid = {
-        "C": 10.0 ** np.arange(-1, 4),
-        "gamma": 4.0 ** np.arange(-3, 3) / x.shape[1],
-    }
+    grid = grid_for(x)
 
     def fit():
         search = GridSearchCV(SVC(cache_size=1000), grid, cv=5, n_jobs=2, refit=False)

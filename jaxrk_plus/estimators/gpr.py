@@ -180,7 +180,7 @@ class GPRegressor(KernelRegressor, EvidenceEstimator):
 
     def _criterion(self, sample: Sample, dtype: Any) -> Criterion:
         return _Density(
-            self._by, isinstance(self.hyperprior, str), self.tol or 0.1, self.max_iter
+            self._by, self.hyperprior == "auto", self.tol or 0.1, self.max_iter
         )
 
     def _loss_by_chance(self, sample: Sample) -> float:

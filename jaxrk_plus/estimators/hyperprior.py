@@ -14,7 +14,7 @@ from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.criterion import Expectations
 from jaxrk_plus.estimators.layout import Precomputed
 from jaxrk_plus.estimators.sample import Sample
-from jaxrk_plus.kern.base import SumKernel, summands
+from jaxrk_plus.kern.base import Kernel, SumKernel, summands
 from jaxrk_plus.rkhs.gram import as_vectors
 from jaxrk_plus.tuning import gamma_penalty, log_normal_penalty, sparsity_penalty
 
@@ -25,7 +25,7 @@ _DAMPING_SPREAD = 0.5
 _LOOSE = 2.0  # The deviation of a log parameter from where it started.
 _MOST_PAIRS = 1024
 _MANY_TERMS = 5  # A sum of so many is a choice among kernels.
-_SPARSITY = 1.0
+_FAINT = 1e-3  # Of the first signal: a term that is as good as left out.
 
 
 def default_penalty(
@@ -34,7 +34,6 @@ def default_penalty(
     kernel: Any,
     sample: Sample,
     expected: Expectations,
-    sparse: bool,
 ) -> Float[Array, ""]:
     """Return minus the log prior of `candidate`, whose plain form is `kernel`.
 
@@ -42,7 +41,7 @@ def default_penalty(
     """
     penalty = ((candidate.damping - DAMPING) / _DAMPING_SPREAD) ** 2 / 2
     copies = zip(*map(jax.tree.leaves, candidate.kernels), strict=True)
-    free, growths = start.free_names(), []
+    free = start.free_names()
     for (name, first, rule), values in zip(
         constraints_of(start.kernels[0]), copies, strict=True
     ):
@@ -50,18 +49,19 @@ def default_penalty(
             at_zero = first == 0
             ratios = (jnp.stack(values) + at_zero) / (first + at_zero)
             shared = jnp.exp(jnp.log(ratios).mean())
-            if name.endswith("amplitude"):
-                growths.append(shared)
-            else:
+            if not name.endswith("amplitude"):
                 penalty += log_normal_penalty(shared, 1.0, _LOOSE)
             if ratios.size > 1:
                 penalty += log_normal_penalty(ratios, shared, expected.tie)
-    if len(growths) >= (2 if sparse else _MANY_TERMS):
-        penalty += sparsity_penalty(jnp.stack(growths), _SPARSITY)
-    if growths:
+    if any(name.endswith("amplitude") for name in free):
         kernels = kernel if isinstance(kernel, tuple) else (kernel,)
-        mean = sum(signal(k, sample) for k in kernels) / len(kernels)
-        penalty += gamma_penalty(mean / expected.unit, _SIGNAL_SHAPE, _SIGNAL_RATE)
+        terms = [summands(k) if sample.layout.plain else [k] for k in kernels]
+        sizes = jnp.array(_signals(terms, sample)).mean(0)
+        if len(sizes) >= _MANY_TERMS and expected.start is not None:
+            penalty += sparsity_penalty(sizes, _FAINT * expected.start * expected.unit)
+        penalty += gamma_penalty(
+            sizes.sum() / expected.unit, _SIGNAL_SHAPE, _SIGNAL_RATE
+        )
     return penalty
 
 
@@ -115,5 +115,7 @@ def shares_of_terms(kernel: Any, sample: Sample) -> Float[np.ndarray, " k"] | No
 
 
 @eqx.filter_jit
-def _signals(kernels: list, sample: Sample) -> list[Array]:
-    return [signal(kernel, sample) for kernel in kernels]
+def _signals(kernels: list, sample: Sample) -> list:
+    return jax.tree.map(
+        lambda k: signal(k, sample), kernels, is_leaf=lambda k: isinstance(k, Kernel)
+    )

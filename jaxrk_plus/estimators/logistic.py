@@ -242,7 +242,7 @@ class KernelLogisticRegression(KernelClassifier):
             "rank": self._given_rank(rows),
             "keep_diagonal": bool(self.keep_diagonal),
         }
-        return _HeldOutLoss(options, isinstance(self.hyperprior, str))
+        return _HeldOutLoss(options, self.hyperprior == "auto")
 
     def _compile(self, job: Job) -> None:
         if len(job.sample) <= _LONG_FIT and not self._given_rank(len(job.sample)):

@@ -70,7 +70,12 @@ class Predictor(eqx.Module):
             # Plain batches share one layout, which is slow to flatten again and again.
             flat = _Flat.of(layout) if layout.plain else None
             pending = [
-                _answer(model, question, as_pytree(self.scaled(p), True), flat or _Flat.of(s))
+                _answer(
+                    model,
+                    question,
+                    as_pytree(self.scaled(p), True),
+                    flat or _Flat.of(s),
+                )
                 for p, s in batches
             ]
             results = np.concatenate(pending, dtype=float)[:count]

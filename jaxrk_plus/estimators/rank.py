@@ -14,9 +14,9 @@ from jaxrk_plus.rkhs.gram import as_vectors, low_rank_operator
 
 MOST_STORED = 16384  # Rows whose Gram matrix fits in 1 GiB.
 _MOST_TILED = 32768
-_RANKS = 256, 512, 1024, 2048, 4096
+_RANKS = 512, 1024, 2048, 4096
 _MOST_ENTRIES = 2**27
-_NEGLIGIBLE = 0.05  # A prior variance of the scores, whose scale is 1.
+_NEGLIGIBLE = 0.25  # A prior variance of the scores, whose scale is 1.
 
 
 class LowRank(NamedTuple):
@@ -44,7 +44,7 @@ def at_least_rank(
     Returns:
         `None` if it still misses much, and the exact kernel is affordable in tiles.
     """
-    most = max(_MOST_ENTRIES // (len(sample) * _count(kernel)) // 64 * 64, _RANKS[0])
+    most = max(_MOST_ENTRIES // (len(sample) * _count(kernel)) // 64 * 64, 256)
     for rank in sorted({min(rank, most) for rank in _RANKS}):
         report(f"approximating the kernel at rank {rank}")
         found = None  # Frees the last factor before the next is made.

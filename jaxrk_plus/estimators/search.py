@@ -83,7 +83,7 @@ class Search:
         sample: The training rows, with their folds.
         columns: The columns of `sample`.
         raw_columns: The columns as the user holds them.
-        hyperprior: `"auto"`, `"sparse"`, `None`, or a function of the kernel on raw columns.
+        hyperprior: `"auto"`, `None`, or a function of the kernel on raw columns.
         expectations: The model's part of the `"auto"` hyperprior.
         criterion: Gives the criterion for some rows and a precision.
         precisions: Lists the precisions to try, for a kernel and a number of rows.
@@ -240,14 +240,9 @@ def _objective(
     kernel, settings = candidate.on(columns), candidate.settings
     loss, warm = criterion(sample.features(kernel), settings, sample, state[0])
     penalty: Any
-    if isinstance(prior.choice, str):
+    if prior.choice == "auto":
         penalty = default_penalty(
-            candidate,
-            prior.start,
-            kernel,
-            sample,
-            prior.expectations,
-            prior.choice == "sparse",
+            candidate, prior.start, kernel, sample, prior.expectations
         )
     else:
         penalty = (
@@ -257,6 +252,6 @@ def _objective(
         )
     extra = (penalty + criterion.penalty(settings)) / prior.effective_rows
     # The default hyperprior bounds the kernel, but not the model's own settings.
-    if not isinstance(prior.choice, str) or settings:
+    if prior.choice != "auto" or settings:
         extra += precision_barrier(kernel, sample, criterion.leeway(settings))
     return loss + extra, (warm, loss)

@@ -52,8 +52,8 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "ard": ("True or False", _flag),
     "per_class": ("True or False", _flag),
     "hyperprior": (
-        "'auto', 'sparse', None or a function of the kernel",
-        lambda v: _one_of(v, "auto", "sparse") or v is None or callable(v),
+        "'auto', None or a function of the kernel",
+        lambda v: _auto(v) or v is None or callable(v),
     ),
     "hierarchy": (
         "None, a separator, paths, a dict or a Hierarchy",

@@ -234,7 +234,7 @@ class SVMClassifier(KernelClassifier):
         return _HeldOutLoss(
             np.array(1e-6 if small else 1e-2, dtype),
             self._first_C.astype(dtype),
-            isinstance(self.hyperprior, str),
+            self.hyperprior == "auto",
             self.multiclass,
             bucket(2 * int(np.bincount(padded).max())) // 2,
         )

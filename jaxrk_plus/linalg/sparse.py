@@ -116,7 +116,11 @@ class SparseMatrix(eqx.Module):
 def rounded_up(size: int, coarse: bool) -> int:
     """Round a size up to a power of 4 if it is small or `coarse`, and else by 12%."""
     bits = int(max(size, 64) - 1).bit_length()
-    return 4 ** -(-bits // 2) if coarse or bits <= 10 else int(size + -size % 2 ** (bits - 4))
+    return (
+        4 ** -(-bits // 2)
+        if coarse or bits <= 10
+        else int(size + -size % 2 ** (bits - 4))
+    )
 
 
 @jax.jit

@@ -20,11 +20,12 @@ def log_normal_penalty(
     return jnp.sum(jnp.log(jnp.divide(value, median)) ** 2) / (2 * spread**2)
 
 
-def sparsity_penalty(weights: ArrayLike, strength: float = 1.0) -> Float[Array, ""]:
-    """A prior under which few of the `weights` share nearly all of their total.
+def sparsity_penalty(
+    weights: ArrayLike, faint: ArrayLike, strength: float = 1.0
+) -> Float[Array, ""]:
+    """A prior that pushes each weight to zero, unless it gains more than `strength`.
 
-    It is a Dirichlet prior on the shares, levelled off below a thousandth so that tuning
-    ends. Keeping a weight costs up to seven times `strength`, and the total is free.
+    Halving a weight always earns the same, until it is `faint`. So the few that matter
+    are hardly shrunk, as they would be by a penalty on their sum, and tuning ends.
     """
-    shares = jnp.asarray(weights) / jnp.sum(jnp.asarray(weights))
-    return strength * jnp.sum(jnp.log1p(1e3 * shares))
+    return strength * jnp.sum(jnp.log1p(jnp.divide(weights, faint)))

@@ -5,6 +5,7 @@ import tracemalloc
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import assert_gradient, gaussian
@@ -79,7 +80,7 @@ def test_any_format_and_dtype_is_read_and_left_alone():
 
 def test_rows_that_cannot_be_told_apart_give_no_number():
     far = sparse.csr_array(1e6 + np.array([[0.0], [1.0]], np.float32))
-    assert np.isnan(GaussianKernel(1.0)(far)[0, 1])
+    assert_array_equal(GaussianKernel(1.0)(far), [[1, np.nan], [np.nan, 1]])
 
 
 def test_vectors_on_two_sparse_matrices_add(x64):
@@ -111,7 +112,7 @@ def test_the_linear_criterion_equals_the_dense_one_and_has_its_gradient(x64):
 
     params = 3.0, SCALES, np.array([1.0, 2.0, 4.0])
     assert_allclose(criterion(params), criterion(params, X))
-    assert_gradient(criterion, params)
+    assert_gradient(criterion, params, step=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -228,3 +229,18 @@ def test_normalised_documents_keep_their_common_unit():
         )
         > 1
     )
+
+
+@pytest.mark.parametrize("numbers", [lambda t: 1.7e9 + 86400 * t, lambda t: 1e-6 * t])
+def test_indicators_beside_a_column_in_odd_units_are_no_documents(numbers, rng):
+    x = np.column_stack(
+        [np.eye(300)[rng.integers(300, size=250)], numbers(rng.random(250))]
+    )
+    assert_allclose(Columns.of(x, None).lengths(0.0)[-1], x[:, -1].std(), 1e-6)
+
+
+def test_a_sparse_frame_is_a_sparse_matrix():
+    frame = pd.DataFrame(X).astype(pd.SparseDtype(float, 0))
+    model = KernelLogisticRegression(LinearKernel(), tune=False)
+    found = model.fit(frame, Y).predict_proba(frame)
+    assert_allclose(found, model.fit(S, Y).predict_proba(S))

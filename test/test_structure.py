@@ -23,6 +23,7 @@ from jaxrk_plus import (
     RBFNetRegressor,
     SVMClassifier,
     linalg,
+    tune,
 )
 from jaxrk_plus.estimators import logistic, rank
 from jaxrk_plus.kern import ArcSineKernel, ColumnKernel, GaussianKernel, check_kernel
@@ -222,6 +223,19 @@ def test_an_operator_alone_is_enough_to_fit_and_predict(x64):
         model(X_NEW)
 
 
+def test_a_low_rank_operator_projects_new_rows(x64):
+    model = klr.fit(linalg.pivoted_cholesky(linalg.StoredGram(K), 6), Y)
+    assert_allclose(model(K), model.scores, atol=1e-7)
+
+
+def test_tuning_a_sum_of_matrices_moves_their_weights_alone():
+    useless = linalg.StoredGram(gaussian(X_NEW, X_NEW))
+    start = linalg.SumGram([linalg.StoredGram(K), useless], np.ones(2))
+    best, _ = tune(lambda g: klr.cv_loss(g, Y, FOLDS, solver="cg"), start, max_iter=10)
+    assert best.weights[0] > max(10, best.weights[1])
+    assert_array_equal(best.grams[0].matrix, K)
+
+
 def test_the_arcsine_kernel_is_its_formula(x64):
     check_kernel(ArcSineKernel(0.3))
     norms = np.sqrt((X**2).sum(1) + 0.8)
@@ -237,6 +251,7 @@ def test_the_arcsine_kernel_is_its_formula(x64):
         ({"mixing": "learn", "hierarchy": PATHS}, "only one"),
         ({"hierarchy": "."}, "no label holds it"),
         ({"hierarchy": PATHS[:3]}, "no class 3"),
+        ({"hierarchy": dict(zip("wxyz", PATHS, strict=True))}, "y holds"),
         ({"rank": 0}, "rank must be"),
         ({"kernel": "precomputed"}, "square kernel matrix"),
     ],
@@ -264,7 +279,8 @@ def test_the_estimator_takes_paths_as_labels_and_predicts_under_a_loss():
     assert_allclose(model.predict_proba(X_NEW), expected, atol=1e-5)
     cautious = model.predict(X_NEW, loss=model.hierarchy_.loss)
     assert_array_equal(cautious, np.array(PATHS)[(expected @ TREE.loss).argmin(1)])
-    assert np.any(cautious != model.predict(X_NEW))
+    costly = 1 - np.eye(4) + 100 * (np.arange(4) == 3) * (np.arange(4) != 3)[:, None]
+    assert set(model.predict(X_NEW, loss=costly)) == {"c"}
 
 
 @pytest.mark.slow
@@ -284,7 +300,7 @@ def test_tuning_learns_which_classes_belong_together(settings):
         KernelLogisticRegression(**s).fit(x[:200], y[:200]) for s in ({}, settings)
     )
     covariance = model.mixing_ @ model.mixing_.T
-    assert covariance[0, 1:4].mean() > 0.3 * covariance[0, 0] > covariance[0, 4:].mean()
+    assert covariance[0, 1:4].mean() > covariance[0, 4:].mean() + 0.15
     losses = [log_loss(y[200:], m.predict_proba(x[200:])) for m in (flat, model)]
     assert losses[1] < losses[0] - 0.03
 

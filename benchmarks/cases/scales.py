@@ -1,4 +1,4 @@
-"""The criterion's gradient with a length scale for each of 200 columns, and with one."""
+"""The criterion's gradient with a scale for each of 200 columns, and with one."""
 
 from functools import partial
 

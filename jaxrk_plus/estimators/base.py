@@ -98,8 +98,8 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         If this raises, the estimator stays as it was.
 
         Args:
-            X: Rows of numbers, as an array, list, data frame or sparse matrix; a list of
-                dense tables, each of which is one input, a bag of points; an RKHS
+            X: Rows of numbers, as an array, list, data frame or sparse matrix; a list
+                of dense tables, each of which is one input, a bag of points; an RKHS
                 vector; or, with `kernel="precomputed"`, the kernel matrix.
             y: The target of each row.
             sample_weight: A weight of k equals k copies of the row.

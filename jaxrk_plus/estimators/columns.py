@@ -132,7 +132,7 @@ def _sparse_moments(points: Any, weights: np.ndarray | None) -> np.ndarray:
     moments = np.stack(
         [mean * extent, np.sqrt(np.maximum(square - mean**2, 0)), extent]
     )
-    # Only a column with many entries can have outliers, or a mean that hides its spread.
+    # Only a column with many entries can have outliers, or a mean far from zero.
     if (full := filled(points, 0.125)).any():
         moments[:, full] = _moments(points[:, full].toarray(), weights)
     return moments
@@ -151,15 +151,18 @@ def _common_row_length(points: Any) -> float:
     rows, width = points.shape
     if width <= 256 or (points != 0).sum() > 0.1 * rows * width:
         return 0.0
-    size = abs(points).max() or 1.0
-    squares, sums = (np.ravel((abs(points / size) ** p).sum(1)) for p in (2, 1))
-    for lengths in (squares[sums > 0], sums[sums > 0]):
-        if (
-            len(lengths) > 1
-            and np.mean(abs(lengths / np.median(lengths) - 1) < 1e-3) > 0.5
-        ):
-            return size * np.sqrt(np.median(squares[sums > 0]))
-    return 0.0
+    sizes = abs(points / (abs(points).max() or 1.0))
+    peaks = np.ravel(as_dense(sizes.max(1)))
+    sums, squares = (np.ravel((sizes**p).sum(1))[peaks > 0] for p in (1, 2))
+
+    def alike(values: np.ndarray, tol: float) -> float:
+        return np.mean(abs(values / np.median(values) - 1) < tol)
+
+    # Indicators, or one huge column, also make lengths alike, but fix the peak too.
+    if len(sums) < 2 or alike(peaks[peaks > 0] ** 2 / squares, 1e-3) > 0.9:
+        return 0.0
+    normalised = max(alike(sums, 1e-5), alike(squares, 1e-5)) > 0.5
+    return normalised * abs(points).max() * np.sqrt(np.median(squares))
 
 
 def _without_outliers(points: np.ndarray) -> np.ndarray:

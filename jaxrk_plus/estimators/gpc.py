@@ -170,8 +170,8 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
             )
         if self._precomputed:
             raise ValueError(
-                "GPClassifier needs k(x, x) of new rows, which kernel='precomputed' lacks. "
-                "Give a TableKernel over all rows, with row numbers as X."
+                "GPClassifier needs k(x, x) of new rows, which kernel='precomputed' "
+                "lacks. Give a TableKernel over all rows, with row numbers as X."
             )
         self.link_ = link_for(self.inference, self.link, len(self.classes_))
         self.n_inducing_ = m = self._inducing_for(len(sample))

@@ -1,5 +1,6 @@
 """The hyperprior that estimators add to their criterion by default."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ _DAMPING_SPREAD = 0.5
 _LOOSE = 2.0  # The deviation of a log parameter from where it started.
 _MOST_PAIRS = 1024
 _MANY_TERMS = 5  # A sum of so many is a choice among kernels.
+_TERM_TIE = 0.7  # The deviation among the logarithms of their like parameters.
 _FAINT = 1e-3  # Of the first signal: a term that is as good as left out.
 
 
@@ -41,18 +43,24 @@ def default_penalty(
     """
     penalty = ((candidate.damping - DAMPING) / _DAMPING_SPREAD) ** 2 / 2
     copies = zip(*map(jax.tree.leaves, candidate.kernels), strict=True)
-    free = start.free_names()
+    free, groups = start.free_names(), defaultdict(list)
+    many = len(summands(start.kernels[0])) >= _MANY_TERMS
     for (name, first, rule), values in zip(
         constraints_of(start.kernels[0]), copies, strict=True
     ):
         if name in free and isinstance(rule, NonNegative):
             at_zero = first == 0
             ratios = (jnp.stack(values) + at_zero) / (first + at_zero)
-            shared = jnp.exp(jnp.log(ratios).mean())
+            shared = _geometric_mean(ratios)
             if not name.endswith("amplitude"):
-                penalty += log_normal_penalty(shared, 1.0, _LOOSE)
+                # Among many candidates, some useless one would narrow onto chance.
+                groups[name.rpartition(".")[2] if many else name].append(shared)
             if ratios.size > 1:
                 penalty += log_normal_penalty(ratios, shared, expected.tie)
+    for group in map(jnp.stack, groups.values()):
+        penalty += log_normal_penalty(_geometric_mean(group), 1.0, _LOOSE)
+        if len(group) > 1:
+            penalty += log_normal_penalty(group, _geometric_mean(group), _TERM_TIE)
     if any(name.endswith("amplitude") for name in free):
         kernels = kernel if isinstance(kernel, tuple) else (kernel,)
         terms = [summands(k) if sample.layout.plain else [k] for k in kernels]
@@ -63,6 +71,10 @@ def default_penalty(
             sizes.sum() / expected.unit, _SIGNAL_SHAPE, _SIGNAL_RATE
         )
     return penalty
+
+
+def _geometric_mean(values: Array) -> Float[Array, ""]:
+    return jnp.exp(jnp.log(values).mean())
 
 
 def precision_barrier(kernel: Any, sample: Sample, leeway: Any) -> Float[Array, ""]:

@@ -1,4 +1,4 @@
-"""Reading `X`, whether it is a table, a list of bags, a kernel matrix or an RKHS vector."""
+"""Reading `X`, be it a table, a list of bags, a kernel matrix or an RKHS vector."""
 
 from typing import Any, NamedTuple
 
@@ -60,11 +60,11 @@ def is_better_dense(points: Any) -> bool:
 
 
 def _table(estimator: Any, X: Any, reset: bool) -> Points:
+    options = {"dtype": np.float64, "accept_sparse": True, "reset": reset}
     if issparse(X):
-        X = tidy(X, "X")
-    return validate_data(
-        estimator, X, dtype=np.float64, accept_sparse=True, reset=reset
-    )
+        return validate_data(estimator, tidy(X, "X"), **options)
+    points = validate_data(estimator, X, **options)
+    return tidy(points, "X") if issparse(points) else points  # From a sparse frame.
 
 
 def _holds_bags(X: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 from scipy.sparse import issparse
 
-from jaxrk_plus._arrays import in_dtype
+from jaxrk_plus._arrays import bucket, in_dtype
 from jaxrk_plus.estimators.base import SMALL_ROWS, Job
 from jaxrk_plus.estimators.candidate import Candidate
 from jaxrk_plus.estimators.classifier import KernelClassifier
@@ -34,6 +34,7 @@ from jaxrk_plus.rkhs.linear import affine_form
 
 # Above this many rows, Newton's method comes back to report every few steps.
 _LONG_FIT = 8192
+_REHEARSAL = 4096
 _STALLED = (
     "More steps would not help: use dtype=None or 'float64', lower the kernel's "
     "amplitude, or check the kernel with jaxrk_plus.kern.check_kernel."
@@ -138,7 +139,7 @@ class KernelLogisticRegression(KernelClassifier):
         self.random_state = random_state
         self.verbose = verbose
 
-    mixing_: np.ndarray | None
+    mixing_: Any
     rank_: int | None
 
     def _fit(self, *arguments: Any) -> None:
@@ -157,10 +158,12 @@ class KernelLogisticRegression(KernelClassifier):
         return issparse(sample.points) and affine_form(self._given) is not None
 
     def _scales_classes(self) -> bool:
-        """Whether the classes' kernels differ by a factor, so one product serves all."""
+        """Whether the classes' kernels differ by a factor, and so share a product."""
         alone = not self.ard and self.hierarchy is None and self.mixing is None
         linear = affine_form(self._given) is not None
-        return bool(self.per_class and self.tune and alone and linear)
+        kept = self.tune == "auto" and isinstance(self._given, ScaledKernel)
+        free = self.tune and not kept and not callable(self.hyperprior)
+        return bool(self.per_class and free and alone and linear)
 
     def _expectations(self, sample: Sample) -> Expectations:
         self.hierarchy_, self._sharing = self._structure()
@@ -213,7 +216,8 @@ class KernelLogisticRegression(KernelClassifier):
     ) -> list[Stage]:
         plan = super()._stages(candidate, sample, refine)
         # At a cost in proportion to the rows, fewer of them do not repay compiling.
-        return plan[-1:] if self._is_sparse_linear(sample) else plan
+        grows = len({stage.rows for stage in plan}) > 1
+        return plan[-1:] if grows and self._is_sparse_linear(sample) else plan
 
     def _given_rank(self, rows: int) -> int | None:
         return (
@@ -258,16 +262,28 @@ class KernelLogisticRegression(KernelClassifier):
         with jax.enable_x64(finest == np.float64):
             low = self._low_rank(job, finest)
         self.rank_, self.rank_error_ = (low.rank, low.missed) if low else (None, 0.0)
+        start = self._rehearsed(job) if len(job.sample) > _LONG_FIT else None
         for dtype in [finest] if low else self._fine_enough(job.precisions):
             with jax.enable_x64(dtype == np.float64):
-                model, self._expansion = self._run(
-                    job.report, self._inputs(job, dtype), low
-                )
+                inputs = self._inputs(job, dtype)
+                model, self._expansion = self._run(job.report, inputs, low, start)
             if model.converged:
                 break
         self.mixing_ = None if model.mixing is None else np.array(model.mixing, float)
         # A fit averages rounding errors away, but a prediction does not.
         return model, finest if model.noise > 1e-3 else dtype
+
+    def _rehearsed(self, job: Job) -> np.ndarray:
+        """Fit some of the rows, as steps from zero are the dearest on all of them."""
+        dtype, sample = job.precisions[0], job.sample
+        few = sample.take(np.arange(_REHEARSAL), sample.weights[:_REHEARSAL])
+        with jax.enable_x64(dtype == np.float64):
+            inputs = self._inputs(job._replace(sample=few), dtype)
+            inputs.options["tol"] = np.array(0.1, dtype)
+            coef = _newton(inputs, None, np.array(20), "auto")[0].coef
+        return np.pad(
+            np.nan_to_num(coef), [(0, bucket(len(sample)) - len(few)), (0, 0)]
+        )
 
     def _low_rank(self, job: Job, dtype: Any) -> LowRank | None:
         rank, keep = self._given_rank(len(job.sample)), bool(self.keep_diagonal)
@@ -304,11 +320,11 @@ class KernelLogisticRegression(KernelClassifier):
         return _Inputs(kernel, job.sample.padded(dtype), settings, options)
 
     def _run(
-        self, report: Callable, inputs: "_Inputs", low: LowRank | None
+        self, report: Callable, inputs: "_Inputs", low: LowRank | None, start: Any
     ) -> tuple[klr.LogisticModel, Expansion]:
-        long = len(inputs.sample) > _LONG_FIT
+        long = start is not None
         gram = low.gram if low else _gram_operator(inputs) if long else "auto"
-        start, steps = np.zeros_like(inputs.sample.targets) if long else None, 0
+        start, steps = in_dtype(start, inputs.sample.weights.dtype), 0
         while True:
             allowed = np.array(min(self.max_iter - steps, 3 if long else self.max_iter))
             model, expansion = jax.device_get(_newton(inputs, start, allowed, gram))

@@ -1,7 +1,7 @@
 """A fitted model's predictions, from NumPy to NumPy."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse
 
 from jaxrk_plus._arrays import in_dtype
 from jaxrk_plus.estimators.columns import as_dense, rescaled
@@ -61,22 +61,18 @@ class Predictor(eqx.Module):
     ) -> Float[np.ndarray, "m ..."]:
         """Answer `query` in batches or, if the rows interact, for all at once."""
         dtype, (points, layout, count, _) = self.expansion.coef.dtype, inputs
-        if jointly or not (layout.plain or isinstance(layout, Bags)):
-            batches: Iterable = [(points, layout)]
-        else:
-            batches = _batches(points, layout, count)
+        # Sparse rows may be written out, so they are scaled a batch at a time.
+        later = self.sparse or issparse(points)
+        points = points if later else self.scaled(points)
+
+        def ready(some: Points) -> Any:
+            return as_pytree(self.scaled(some), coarse=True) if later else some
+
         with jax.enable_x64(dtype == np.float64):
             model, question = self._on_device(), _Flat.of(query)
-            # Plain batches share one layout, which is slow to flatten again and again.
-            flat = _Flat.of(layout) if layout.plain else None
             pending = [
-                _answer(
-                    model,
-                    question,
-                    as_pytree(self.scaled(p), True),
-                    flat or _Flat.of(s),
-                )
-                for p, s in batches
+                _answer(model, question, ready(some), part)
+                for some, part in _batches(points, layout, count, jointly)
             ]
             results = np.concatenate(pending, dtype=float)[:count]
         if not (finite := np.isfinite(results).reshape(count, -1).all(1)).all():
@@ -128,17 +124,24 @@ class _Flat:
 _COPIES: dict[int, _Flat] = {}
 
 
-def _batches(points: np.ndarray, layout: Layout, count: int) -> Iterable[tuple]:
-    def batch(index: np.ndarray) -> tuple:
-        size = next(size for size in _BATCHES if size >= len(index))
-        if layout.plain and size == len(index):
-            return points[index[0] : index[0] + size], layout
-        some, part = layout.take(points, index)
-        return part.padded(some, len(index), size)
-
-    return map(
-        batch, np.split(np.arange(count), range(_BATCHES[-1], count, _BATCHES[-1]))
-    )
+def _batches(
+    points: Points, layout: Layout, count: int, jointly: bool
+) -> Iterator[tuple[Points, _Flat]]:
+    plain, flat = layout.plain, _Flat.of(layout)
+    if jointly or not (plain or isinstance(layout, Bags)):
+        yield points, flat
+        return
+    for start in range(0, count, _BATCHES[-1]):
+        length = min(count - start, _BATCHES[-1])
+        size = next(size for size in _BATCHES if size >= length)
+        if not plain:
+            some, part = layout.take(points, start + np.arange(length))
+            some, part = part.padded(some, length, size)
+            yield some, _Flat.of(part)
+        elif size == length:  # Modules are slow to build, so these share their layout.
+            yield points[start : start + size], flat
+        else:
+            yield points[start + np.arange(size) % length], flat
 
 
 @jax.jit

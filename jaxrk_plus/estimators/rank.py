@@ -1,5 +1,6 @@
 """Choosing the rank of a kernel that is too large to hold."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ MOST_STORED = 16384  # Rows whose Gram matrix fits in 1 GiB.
 _MOST_TILED = 32768
 _RANKS = 512, 1024, 2048, 4096
 _MOST_ENTRIES = 2**27
-_NEGLIGIBLE = 0.25  # A prior variance of the scores, whose scale is 1.
+_NEGLIGIBLE, _SERIOUS = 0.5, 2.0  # Prior variances of the scores, whose scale is 1.
 
 
 class LowRank(NamedTuple):
@@ -51,7 +52,16 @@ def at_least_rank(
         found = at_rank(kernel, sample, rank, keep_diagonal)
         if found.missed <= _NEGLIGIBLE:
             return found
-    return None if len(sample) <= _MOST_TILED else found
+    if len(sample) <= _MOST_TILED:
+        return None
+    if found and found.missed > _SERIOUS:
+        warnings.warn(
+            f"At rank {found.rank} the kernel lacks a variance of {found.missed:.3g} "
+            "in the scores. rank=None is slower but exact, and a number also tunes the "
+            "kernel for that rank.",
+            stacklevel=7,
+        )
+    return found
 
 
 def _count(kernel: Any) -> int:

@@ -101,12 +101,19 @@ def read_hierarchy(setting: Any, classes: np.ndarray) -> Hierarchy:
     if isinstance(setting, str):
         if not any(isinstance(c, str) and setting in c for c in classes):
             raise ValueError(
-                f"hierarchy={setting!r} is to divide the labels into paths, but no label "
-                "holds it. For numbered classes, give a list of their paths."
+                f"hierarchy={setting!r} is to divide the labels into paths, but no "
+                "label holds it. For numbered classes, give a list of their paths."
             )
         return Hierarchy.from_paths(classes, setting)
     if isinstance(setting, Hierarchy):
         return setting.over(classes)
-    by_label = not isinstance(setting, Mapping) or set(classes.tolist()) <= set(setting)
-    read: Any = Hierarchy.from_paths if by_label else Hierarchy.from_tree
-    return read(setting).over(classes)
+    if not isinstance(setting, Mapping):
+        return Hierarchy.from_paths(setting).over(classes)
+    labels = set(classes.tolist())
+    nested = not labels <= set(setting) and not all(
+        isinstance(path, str) for path in setting.values()
+    )
+    tree = Hierarchy.from_tree(setting) if nested else Hierarchy.from_paths(setting)
+    if stray := labels - set(tree.labels):  # A dict's order does not number them.
+        raise ValueError(f"y holds {stray}, but the hierarchy has {tree.labels}.")
+    return tree.over(classes)

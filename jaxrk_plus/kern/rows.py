@@ -89,8 +89,10 @@ class SparseRows(Rows):
         used[: seen.sum()] = np.flatnonzero(seen)
         columns = (np.cumsum(seen, dtype=np.int32) - 1)[matrix.indices]
         narrow = csr_array((matrix.data, columns, matrix.indptr), (n, len(used)))
-        tables = (SparseMatrix.of(m, coarse) for m in (narrow, narrow.T.tocsr()))
-        return cls(np.arange(n, dtype=np.int32), *tables, used, width)  # type: ignore[arg-type]
+        table, flipped = (
+            SparseMatrix.of(m, coarse) for m in (narrow, narrow.T.tocsr())
+        )
+        return cls(np.arange(n, dtype=np.int32), table, flipped, used, width)  # type: ignore[arg-type]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -151,7 +153,7 @@ def tidy(matrix: Any, name: str) -> csr_array:
 
 
 def stacked_rows(parts: Sequence[Any]) -> SparseRows:
-    """Return sparse and dense points one after another. It does not work under `jit`."""
+    """Return sparse and dense points one after another; but not under `jit`."""
     if any(isinstance(part, GramRows) for part in parts):
         raise TypeError("Elements of different precomputed matrices cannot be joined.")
     blocks = [
@@ -181,6 +183,13 @@ def sparse_products(
         xo, yo = (_totals(p, pull, 1) - half for p in (x, other))
         dots, xx, yy = dots - rows(xo) - yo, xx - 2 * xo, yy - 2 * yo
     return dots, rows(xx), yy
+
+
+def look_equal(x: Points, y: Points | None, scale: Array, diag: bool) -> Array:
+    """Say which rows agree to the last bit on an arbitrary sum of their entries."""
+    weights = jnp.sin(jnp.arange(1, x.shape[1] + 1, dtype=x.dtype)) / scale
+    first, second = (_totals(p, weights, 1) for p in (x, x if y is None else y))
+    return (first if diag else first[:, None]) == second
 
 
 def in_dense_blocks(answer: Callable[..., Array], *points: Points) -> Array:
@@ -328,13 +337,14 @@ def checked_gram(value: Any, name: str) -> Float[Any, "n n"]:
     if is_traced(matrix):
         return matrix
     known = np.asarray(matrix)
-    diagonal, slack = np.diagonal(known), 1e-4 * np.abs(known).max()
-    if np.abs(known - known.T).max() > slack:
-        raise ValueError(f"{name} must be symmetric, as a kernel matrix is.")
-    bound = np.sqrt(np.maximum(diagonal, 0))
-    if np.any(np.abs(known) > np.outer(bound, bound) + 10 * slack):
-        raise ValueError(
-            f"{name} is not positive semidefinite: an entry exceeds its diagonal. Give "
-            "similarities, not distances."
-        )
+    bound = np.sqrt(np.maximum(np.diagonal(known), 0))
+    slack = 1e-4 * max(known.max(), -known.min())
+    for rows in (slice(i, i + 256) for i in range(0, len(known), 256)):
+        if np.abs(known[rows] - known[:, rows].T).max() > slack:
+            raise ValueError(f"{name} must be symmetric, as a kernel matrix is.")
+        if np.any(np.abs(known[rows]) > np.outer(bound[rows], bound) + 10 * slack):
+            raise ValueError(
+                f"{name} is not positive semidefinite: an entry exceeds its diagonal. "
+                "Give similarities, not distances."
+            )
     return matrix

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxrk_plus._arrays import cast_like, is_traced
 from jaxrk_plus.constraints import Positive, Real, constrained
 from jaxrk_plus.kern.base import Kernel, isotropic, per_column
-from jaxrk_plus.kern.rows import Points, sparse_products
+from jaxrk_plus.kern.rows import Points, look_equal, sparse_products
 from jaxrk_plus.linalg import fence, squared_distances, squared_distances_from_products
 
 
@@ -60,6 +60,7 @@ class StationaryKernel(Kernel):
         # Centring would fill the rows, so near ones far from zero cannot be told apart.
         noise = jnp.finfo(dots.dtype).eps * (xx + yy)
         lost = (noise > 1e-3) & (squared < 100 + 100 * noise)
+        lost &= (squared > 0) | ~look_equal(x, y, scale, diag)
         return jnp.where(lost, jnp.nan, self.profile(squared))
 
     def resolution(self) -> Any:

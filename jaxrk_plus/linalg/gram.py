@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxrk_plus.constraints import Frozen, NonNegative, check_constraints, constrained
 from jaxrk_plus.linalg.precision import einsum, fence, matmul
+
+_DATA = {"constraint": Frozen}  # Entries of a matrix, which `tune` must leave alone.
 
 
 class Gram(eqx.Module):
@@ -68,7 +71,7 @@ class Gram(eqx.Module):
 class StoredGram(Gram):
     """A matrix held in memory."""
 
-    matrix: Float[Array, "n n"]
+    matrix: Float[Array, "n n"] = eqx.field(metadata=_DATA)
 
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
         return matmul(self.matrix, v)
@@ -91,8 +94,8 @@ class StoredGram(Gram):
 class LowRankGram(Gram):
     r"""$UU^\top + \operatorname{diag}(d)$; see `pivoted_cholesky`."""
 
-    factor: Float[Array, "n r"]
-    remainder: Float[Array, " n"]
+    factor: Float[Array, "n r"] = eqx.field(metadata=_DATA)
+    remainder: Float[Array, " n"] = eqx.field(metadata=_DATA)
 
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
         # XLA is slow at a product whose large left operand is transposed.
@@ -101,6 +104,10 @@ class LowRankGram(Gram):
 
     def diag(self) -> Float[Array, " n"]:
         return jnp.sum(self.factor**2, 1) + self.remainder
+
+    def columns(self, index: Int[Array, " r"]) -> Float[Array, "n r"]:
+        low_rank = matmul(self.factor, fence(self.factor[index].T))
+        return low_rank.at[index, jnp.arange(len(index))].add(self.remainder[index])
 
     def solve(self, b: Float[Array, "n *c"], ridge: ArrayLike) -> Float[Array, "n *c"]:
         """Solve with this matrix plus a positive `ridge` on its diagonal, in O(nr²)."""
@@ -214,7 +221,7 @@ class SumGram(Gram):
     """A sum of Gram matrices, with a weight for each that is not negative."""
 
     grams: tuple[Gram, ...] = eqx.field(converter=tuple)
-    weights: Float[Array, " k"]
+    weights: Float[Array, " k"] = constrained(NonNegative)
 
     def __check_init__(self) -> None:
         if jnp.shape(self.weights) != (len(self.grams),):
@@ -222,6 +229,7 @@ class SumGram(Gram):
                 f"weights must have shape ({len(self.grams)},), one for each matrix, "
                 f"but has {jnp.shape(self.weights)}."
             )
+        check_constraints({"weights": NonNegative(self.weights)})
 
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
         return self._total([gram.apply(v) for gram in self.grams])

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrk_plus._arrays import as_count
+from jaxrk_plus.constraints import Frozen
 from jaxrk_plus.linalg.factor import cholesky, factorise, with_rounding_jitter
 from jaxrk_plus.linalg.gram import Gram, LowRankGram
 from jaxrk_plus.linalg.precision import fence, matmul
@@ -24,8 +25,8 @@ class PivotedGram(LowRankGram):
     that column i of `factor` belongs to.
     """
 
-    pivots: Int[Array, " r"]
-    whitener: Float[Array, "r r"]
+    pivots: Int[Array, " r"] = eqx.field()
+    whitener: Float[Array, "r r"] = eqx.field(metadata={"constraint": Frozen})
 
 
 @eqx.filter_jit
@@ -61,7 +62,7 @@ def _drawn(gram: Gram, rank: int) -> tuple[Int[Array, " r"], Float[Array, "r r"]
 def random_pivots(
     key: PRNGKeyArray, gram: Gram, usable: Bool[Array, " n"], count: int
 ) -> Int[Array, " count"]:
-    """Draw `usable` rows in blocks, in proportion to what earlier ones leave of them."""
+    """Draw `usable` rows in blocks, in proportion to what earlier ones leave over."""
     gram, size = lax.stop_gradient(gram), -(-count // _ROUNDS)
     diagonal = gram.diag()
     n, dtype = len(diagonal), diagonal.dtype

@@ -32,7 +32,7 @@ class TreeScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Hierarchy:
-    """A tree of classes. A class's score is the sum of one function for each node above.
+    """A tree of classes. A class's score sums a function for each node above it.
 
     >>> tree = Hierarchy.from_paths(["comp.mac", "comp.pc", "sci.med"])
     >>> tree.nodes[:3], tree.loss[0].tolist()
@@ -80,7 +80,7 @@ class Hierarchy:
 
     @classmethod
     def from_tree(cls, tree: Mapping | Sequence) -> Self:
-        """Read dicts from nodes to what is below them, with lists of classes at the end.
+        """Read dicts from nodes to what is below them, ending in lists of classes.
 
         A list may hold dicts too, as in `["fish", {"mammal": ["cat", "dog"]}]`.
         """
@@ -116,7 +116,7 @@ class Hierarchy:
         )
 
     def over(self, classes: Iterable) -> Self:
-        """Return the tree of these classes, in this order. Numbers may stand for labels."""
+        """Return the tree of these classes, in this order, given as labels or numbers."""
         wanted = list(map(_plain, classes))
         known: dict = dict(zip(self.labels, self.paths, strict=True))
         if not any(label in known for label in wanted):

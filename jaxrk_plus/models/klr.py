@@ -149,8 +149,8 @@ def fit(
         y: Class numbers from 0, shaped (n,); or probabilities, shaped (n, c).
         n_classes: The number of classes, if `y` is traced or misses the last class.
         sample_weight: A weight of k equals k copies of the row; 0 leaves it out.
-        bias_variance: σ², the prior variance of a class's bias: one number, one for each
-            class, or their covariance matrix.
+        bias_variance: σ², the prior variance of a class's bias: one number, one for
+            each class, or their covariance matrix.
         mixing: The matrix B that makes the c class scores of p independent functions,
             such as a `Hierarchy`'s.
         rank: Approximate each kernel at this rank, by `linalg.pivoted_cholesky`.

@@ -90,7 +90,7 @@ def landmark_inverse(gram: Any, curvature: SoftmaxCurvature) -> Callable:
 
 
 def _mixed_inverse(gram: MixedGram, weights: Float[Array, "n c"]) -> LandmarkInverse:
-    """Differences of landmarks hold no bias, which is the one part that is not mixed."""
+    """Differences of landmarks hold no bias, the one part that is not mixed."""
     index = _landmarks(weights)
     columns = gram.gram.columns(index)
     differences = np.diff(np.eye(len(index), dtype=columns.dtype), axis=0)

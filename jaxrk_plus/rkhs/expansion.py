@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus.kern.points import as_points
-from jaxrk_plus.linalg import Gram, matmul
+from jaxrk_plus.linalg import Gram, PivotedGram, matmul
 from jaxrk_plus.reduce.algebra import transpose
 from jaxrk_plus.reduce.base import apply_all
 from jaxrk_plus.rkhs.base import Vec
@@ -90,7 +90,7 @@ def _fewest(features: Any, coef: Array) -> tuple[Any, Array]:
 
 def _scores(features: Any, coef: Array, inputs: Any) -> Array:
     if isinstance(features, Gram):
-        return _through(inputs, coef)
+        return _through(features, coef, inputs)
     if is_sparse_linear(features):
         features, coef = eqx.filter_jit(on_slopes)(features, coef)
     functions = features.combine(coef)
@@ -99,13 +99,21 @@ def _scores(features: Any, coef: Array, inputs: Any) -> Array:
     return functions(inputs).T
 
 
-def _through(cross: Any, coef: Array) -> Array:
+def _through(gram: Gram, coef: Array, cross: Any) -> Array:
     if isinstance(cross, list | tuple) or hasattr(cross, "__array__"):
         cross = as_points(cross, "inputs")
+        if gram.mixes or eqx.filter_eval_shape(gram.diag).ndim > 1:
+            raise ValueError(
+                "The classes have different kernels, so one matrix cannot stand for "
+                "new rows. Call the model on an object whose `@` gives their scores."
+            )
+    if isinstance(gram, PivotedGram):  # New rows are projected, as the old ones were.
+        weights = matmul(gram.whitener.T, matmul(gram.factor.T, coef))
+        coef = jnp.zeros_like(coef).at[gram.pivots].add(weights)
     if getattr(cross, "shape", (len(coef),))[-1] != len(coef):
         raise ValueError(
-            "A model fitted on a Gram operator takes the kernel matrix of new rows with "
-            f"all {len(coef)} training rows, but got shape {cross.shape}."
+            "A model fitted on a Gram operator takes the kernel matrix of new rows "
+            f"with all {len(coef)} training rows, but got shape {cross.shape}."
         )
     with jax.default_matmul_precision("highest"):
         return jnp.asarray(cross @ coef)

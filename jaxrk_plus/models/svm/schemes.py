@@ -16,6 +16,7 @@ from jaxrk_plus.rkhs import Expansion, Vec
 from jaxrk_plus.rkhs.expansion import as_queries
 
 WHOLE = 1024  # Up to this many rows are one working set.
+_FEW_PAIRS = 32
 
 Scheme = Literal["binary", "ovo", "ovr"]
 
@@ -165,11 +166,26 @@ def _picked(features: Vec, rows: Any) -> Vec:
 @eqx.filter_jit
 def _pairwise(model: SupportVectorModel, queries: Vec) -> Array:
     """Each support vector meets each query once, whatever problems it serves."""
+    members: Any = model._members
+    first, second = np.triu_indices(len(members), 1)
+    if len(first) <= max(_FEW_PAIRS, model.features.n_columns // 4):
+        # Then a column of zeros costs less than padding the classes to one size.
+        n, classes = model.coef.shape
+        rows = jnp.where(members < 0, n, members)
+        own = (
+            jnp.zeros((n, classes), bool)
+            .at[rows, np.c_[:classes]]
+            .set(True, mode="drop")
+        )
+        coef = (
+            own[:, first] * model.coef[:, second]
+            + own[:, second] * model.coef[:, first]
+        )
+        return queries.inner(model.features.combine(coef)) + model.bias
 
     def from_class(rows: Array) -> Array:
         coef = model.coef[rows] * (rows >= 0)[:, None]
         return model.features[jnp.maximum(rows, 0)].combine(coef).inner(queries)
 
-    parts = lax.map(from_class, model._members)
-    first, second = np.triu_indices(len(parts), 1)
+    parts = lax.map(from_class, members)
     return (parts[first, second] + parts[second, first]).T + model.bias

@@ -18,7 +18,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxrk_plus._arrays import as_weights, in_dtype
 from jaxrk_plus.estimators.candidate import Candidate
-from jaxrk_plus.estimators.columns import filled, rescaled
 from jaxrk_plus.estimators.criterion import Criterion, Expectations
 from jaxrk_plus.estimators.gaps import (
     columns_for,
@@ -36,6 +35,7 @@ from jaxrk_plus.estimators.sample import Rows, Sample, merge_rows, repeats_of
 from jaxrk_plus.estimators.search import Search, Stage, stages
 from jaxrk_plus.estimators.settings import check_settings
 from jaxrk_plus.estimators.splits import with_folds
+from jaxrk_plus.estimators.tables import filled, rescaled
 from jaxrk_plus.kern import (
     DotProductKernel,
     GaussianKernel,

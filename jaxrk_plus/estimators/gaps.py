@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from jaxrk_plus.estimators.candidate import Candidate, added_since, with_field
-from jaxrk_plus.estimators.columns import Columns, as_dense, pair_distances
+from jaxrk_plus.estimators.columns import Columns
 from jaxrk_plus.estimators.hyperprior import DAMPING, signal
 from jaxrk_plus.estimators.layout import Flat
 from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.estimators.tables import as_dense, pair_distances
 from jaxrk_plus.kern import (
     ColumnKernel,
     DotProductKernel,

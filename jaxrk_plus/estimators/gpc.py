@@ -76,6 +76,7 @@ class GPClassifier(KernelClassifier, EvidenceEstimator):
         log_evidence_: The estimate of log p(y).
         diagnostics_: For MCMC, a dict of the `log_evidence_error`, and the worst
             `r_hat` and `effective_size` among the training rows. Otherwise `None`.
+        kernel_weights_: For a sum of kernels, the share of each in the variance.
         cv_loss_: Minus the criterion's log probability for each row tuned on, or NaN
             if nothing was tuned.
         history_: Lists of the `loss`, `rows` and `kernel` of each tuning step.

@@ -39,6 +39,7 @@ class GPRegressor(KernelRegressor, EvidenceEstimator):
     Args:
         kernel: `GaussianKernel()` by default. A kernel with no length scale works on
             standardised columns; one with a length scale sees the raw columns.
+            `"precomputed"` takes kernel matrices in place of rows.
         noise: The variance of the noise. Like the kernel's amplitude, it is in the
             units of the standardised targets. By default it is tuned.
         normalize_y: Whether to standardise each output. If not, the prior mean is zero.
@@ -62,6 +63,7 @@ class GPRegressor(KernelRegressor, EvidenceEstimator):
         kernel_: The kernel used, on the raw columns.
         noise_: The noise variance used.
         log_evidence_: The log marginal likelihood of the standardised targets.
+        kernel_weights_: For a sum of kernels, the share of each in the variance.
         cv_loss_: Minus the criterion's log density for each row tuned on, or NaN if
             nothing was tuned.
         history_: Lists of the `loss`, `rows` and `kernel` of each tuning step.
@@ -71,7 +73,7 @@ class GPRegressor(KernelRegressor, EvidenceEstimator):
 
     def __init__(
         self,
-        kernel: Kernel | None = None,
+        kernel: Kernel | str | None = None,
         *,
         noise: float | None = None,
         normalize_y: bool = True,

@@ -16,7 +16,8 @@ from jaxrk_plus.estimators.layout import (
     take_apart,
 )
 from jaxrk_plus.kern import Kernel
-from jaxrk_plus.kern.rows import checked_gram, tidy
+from jaxrk_plus.kern.precomputed import checked_gram
+from jaxrk_plus.kern.rows import tidy
 from jaxrk_plus.rkhs import Vec
 from jaxrk_plus.rkhs.bags import stack_bags
 

@@ -53,6 +53,7 @@ class KernelLogisticRegression(KernelClassifier):
     Args:
         kernel: `GaussianKernel()` by default. A kernel with no length scale works on
             standardised columns; one with a length scale sees the raw columns.
+            `"precomputed"` takes kernel matrices in place of rows.
         tune: `"auto"` tunes what you left unsaid, the amplitude included, and keeps
             what you set. `True` also tunes what you set. `False` tunes nothing.
         ard: Whether to tune one length scale for each column.
@@ -89,6 +90,7 @@ class KernelLogisticRegression(KernelClassifier):
             nodes, and its squared entries their variances.
         rank_: The rank used, or `None` if the kernel is exact.
         rank_error_: The mean prior variance of the scores that this rank leaves out.
+        kernel_weights_: For a sum of kernels, the share of each in the variance.
         cv_loss_: The held-out log loss of that kernel on the rows it was tuned on, or
             NaN if nothing was tuned.
         history_: Lists of the `loss`, `rows` and `kernel` of each tuning step.
@@ -96,9 +98,12 @@ class KernelLogisticRegression(KernelClassifier):
         n_iter_: The Newton steps of the final fit.
     """
 
+    mixing_: Any
+    rank_: int | None
+
     def __init__(
         self,
-        kernel: Kernel | None = None,
+        kernel: Kernel | str | None = None,
         *,
         tune: bool | str = "auto",
         ard: bool = False,
@@ -138,9 +143,6 @@ class KernelLogisticRegression(KernelClassifier):
         self.max_iter = max_iter
         self.random_state = random_state
         self.verbose = verbose
-
-    mixing_: Any
-    rank_: int | None
 
     def _fit(self, *arguments: Any) -> None:
         super()._fit(*arguments)
@@ -220,11 +222,9 @@ class KernelLogisticRegression(KernelClassifier):
         return plan[-1:] if grows and self._is_sparse_linear(sample) else plan
 
     def _given_rank(self, rows: int) -> int | None:
-        return (
-            None
-            if isinstance(self.rank, str | None) or self.rank >= rows
-            else int(self.rank)
-        )
+        if isinstance(self.rank, str | None) or self.rank >= rows:
+            return None
+        return int(self.rank)
 
     def _precisions(self, rounding: float, rows: int) -> list[Any]:
         # Whitening the pivots would leave float32 few digits.
@@ -266,7 +266,7 @@ class KernelLogisticRegression(KernelClassifier):
         for dtype in [finest] if low else self._fine_enough(job.precisions):
             with jax.enable_x64(dtype == np.float64):
                 inputs = self._inputs(job, dtype)
-                model, self._expansion = self._run(job.report, inputs, low, start)
+                model = self._run(job.report, inputs, low, start)
             if model.converged:
                 break
         self.mixing_ = None if model.mixing is None else np.array(model.mixing, float)
@@ -280,7 +280,7 @@ class KernelLogisticRegression(KernelClassifier):
         with jax.enable_x64(dtype == np.float64):
             inputs = self._inputs(job._replace(sample=few), dtype)
             inputs.options["tol"] = np.array(0.1, dtype)
-            coef = _newton(inputs, None, np.array(20), "auto")[0].coef
+            coef = _newton(inputs, None, np.array(20), "auto").coef
         return np.pad(
             np.nan_to_num(coef), [(0, bucket(len(sample)) - len(few)), (0, 0)]
         )
@@ -296,7 +296,7 @@ class KernelLogisticRegression(KernelClassifier):
         return at_least_rank(kernel, sample, keep, job.report)
 
     def _kept(self, model: Any) -> Expansion:
-        return self.__dict__.pop("_expansion")
+        return model.expansion
 
     def _outcome(self, model: Any, search: Any) -> tuple[int, str | None]:
         remedy = _STALLED if model.stalled else "Raise max_iter."
@@ -321,17 +321,17 @@ class KernelLogisticRegression(KernelClassifier):
 
     def _run(
         self, report: Callable, inputs: "_Inputs", low: LowRank | None, start: Any
-    ) -> tuple[klr.LogisticModel, Expansion]:
+    ) -> "_Fitted":
         long = start is not None
         gram = low.gram if low else _gram_operator(inputs) if long else "auto"
         start, steps = in_dtype(start, inputs.sample.weights.dtype), 0
         while True:
             allowed = np.array(min(self.max_iter - steps, 3 if long else self.max_iter))
-            model, expansion = jax.device_get(_newton(inputs, start, allowed, gram))
+            model = jax.device_get(_newton(inputs, start, allowed, gram))
             start, steps = model.coef, steps + int(model.steps)
             report(f"fitting, objective {model.objective:.6g}")
             if model.converged or model.stalled or steps >= self.max_iter:
-                return replace(model, steps=steps), expansion
+                return model._replace(steps=steps)
 
 
 class _Inputs(NamedTuple):
@@ -341,15 +341,26 @@ class _Inputs(NamedTuple):
     options: dict
 
 
+class _Fitted(NamedTuple):
+    """A `klr.LogisticModel` without its training rows, unless predictions need them."""
+
+    expansion: Expansion
+    coef: Any
+    mixing: Any
+    objective: Any
+    converged: Any
+    stalled: Any
+    steps: Any
+    noise: Any
+
+
 @eqx.filter_jit
 def _gram_operator(inputs: _Inputs) -> Any:
     return gram_operator(inputs.sample.features(inputs.kernel))
 
 
 @eqx.filter_jit
-def _newton(
-    inputs: _Inputs, start: Any, steps: Any, gram: Any
-) -> tuple[klr.LogisticModel, Expansion]:
+def _newton(inputs: _Inputs, start: Any, steps: Any, gram: Any) -> _Fitted:
     kernel, sample, settings, options = inputs
     model = klr.fit(
         sample.features(kernel),
@@ -361,7 +372,8 @@ def _newton(
         start=start,
         **options,
     )
-    return replace(model, features=()), model.expansion().reduced()
+    kept = (getattr(model, name) for name in _Fitted._fields[1:])
+    return _Fitted(model.expansion().reduced(), *kept)
 
 
 def _mixing(settings: dict) -> Array | None:

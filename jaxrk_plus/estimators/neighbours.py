@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from jaxrk_plus.estimators.columns import rescaled
 from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.estimators.tables import rescaled
 
 _QUERIES = 1024
 

@@ -45,6 +45,7 @@ class NystromEstimator(LeastSquaresEstimator):
     Args:
         kernel: `GaussianKernel()` by default. A kernel with no length scale works on
             standardised columns; one with a length scale sees the raw columns.
+            `"precomputed"` takes kernel matrices in place of rows.
         n_centers: A number of centres, or several to choose from. By default it is
             chosen, up to 2,048. No more are used than there are distinct rows.
         ridge: The penalty λ beside the mean squared error, or several to choose from.
@@ -81,6 +82,7 @@ class NystromEstimator(LeastSquaresEstimator):
         ridge_: The penalty used.
         path_: The `jaxrk_plus.models.nystrom.Path` without its model and predictions,
             or `None` if there was nothing to choose.
+        kernel_weights_: For a sum of kernels, the share of each in the variance.
         cv_loss_: Tuning's criterion, half the logarithm of the held-out squared error
             of the standardised targets; or NaN if nothing was tuned.
         history_: Lists of the `loss`, `rows` and `kernel` of each tuning step.
@@ -93,7 +95,7 @@ class NystromEstimator(LeastSquaresEstimator):
 
     def __init__(
         self,
-        kernel: Kernel | None = None,
+        kernel: Kernel | str | None = None,
         *,
         n_centers: Any = None,
         ridge: Any = None,
@@ -337,7 +339,7 @@ class NystromClassifier(NystromEstimator, LeastSquaresClassifier):
 
     def __init__(
         self,
-        kernel: Kernel | None = None,
+        kernel: Kernel | str | None = None,
         *,
         class_weight: str | dict | None = None,
         n_centers: Any = None,

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 from scipy.sparse import csr_array, issparse
 
 from jaxrk_plus._arrays import in_dtype
-from jaxrk_plus.estimators.columns import as_dense, rescaled
 from jaxrk_plus.estimators.inputs import Inputs
 from jaxrk_plus.estimators.layout import (
     Bags,
@@ -22,6 +21,7 @@ from jaxrk_plus.estimators.layout import (
     in_space_of,
     kernel_of,
 )
+from jaxrk_plus.estimators.tables import as_dense, rescaled
 from jaxrk_plus.kern.base import check_domain
 from jaxrk_plus.kern.rows import Rows
 from jaxrk_plus.rkhs import Expansion, Vec
@@ -97,6 +97,9 @@ class Predictor(eqx.Module):
     def _on_device(self) -> "_Flat":
         """Copy the model to the device once. The copy is no part of a pickle."""
         if id(self) not in _COPIES:
+            # Once it has freed a block this large, glibc keeps smaller ones for reuse.
+            # Otherwise each batch faults its pages in anew, and takes thrice as long.
+            np.empty(30 * 2**20, np.uint8)
             _COPIES[id(self)] = jax.device_put(_Flat.of(self.expansion))
             weakref.finalize(self, _COPIES.pop, id(self), None)
         return _COPIES[id(self)]

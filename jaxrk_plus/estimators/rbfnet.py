@@ -42,6 +42,7 @@ class RBFNetEstimator(LeastSquaresEstimator):
     Args:
         kernel: `GaussianKernel()` by default. A kernel with no length scale works on
             standardised columns; one with a length scale sees the raw columns.
+            `"precomputed"` takes kernel matrices in place of rows.
         n_centers: A number of centres, or several to choose from; by default 4, 16 and
             64. No more are used than there are distinct rows.
         ridge: The penalty ρ beside half the mean squared error, or several to choose
@@ -75,6 +76,7 @@ class RBFNetEstimator(LeastSquaresEstimator):
             targets or the class indicators.
         error_: The same after training.
         gradient_norm_: The length of the objective's gradient where training ended.
+        kernel_weights_: For a sum of kernels, the share of each in the variance.
         cv_loss_: Tuning's criterion, half the logarithm of the held-out squared error;
             or NaN if nothing was tuned.
         history_: Lists of the `loss`, `rows` and `kernel` of each tuning step.
@@ -85,7 +87,7 @@ class RBFNetEstimator(LeastSquaresEstimator):
 
     def __init__(
         self,
-        kernel: Kernel | None = None,
+        kernel: Kernel | str | None = None,
         *,
         n_centers: Any = None,
         ridge: Any = None,
@@ -270,7 +272,7 @@ class RBFNetClassifier(RBFNetEstimator, LeastSquaresClassifier):
 
     def __init__(
         self,
-        kernel: Kernel | None = None,
+        kernel: Kernel | str | None = None,
         *,
         class_weight: str | dict | None = None,
         n_centers: Any = None,

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from jaxrk_plus.estimators.candidate import Candidate, with_field
-from jaxrk_plus.estimators.columns import Columns, pair_distances
+from jaxrk_plus.estimators.columns import Columns
 from jaxrk_plus.estimators.criterion import Expectations
 from jaxrk_plus.estimators.gaps import usual_width
 from jaxrk_plus.estimators.hyperprior import measured_signal
 from jaxrk_plus.estimators.sample import Sample
+from jaxrk_plus.estimators.tables import pair_distances
 from jaxrk_plus.kern import Kernel, ScaledKernel, StationaryKernel
 from jaxrk_plus.kern.base import map_part_columns
 

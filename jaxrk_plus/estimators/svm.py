@@ -49,6 +49,7 @@ class SVMClassifier(KernelClassifier):
     Args:
         kernel: `GaussianKernel()` by default. A kernel with no length scale works on
             standardised columns; one with a length scale sees the raw columns.
+            `"precomputed"` takes kernel matrices in place of rows.
         C: The bound on the dual variables, or `np.inf` for a hard margin. By default
             it is tuned.
         multiclass: `"ovo"` for one against one, or `"ovr"` for one against the rest.
@@ -81,6 +82,7 @@ class SVMClassifier(KernelClassifier):
         intercept_: The bias of each two-class problem.
         objective_: The dual objective of each.
         gap_: The largest KKT gap.
+        kernel_weights_: For a sum of kernels, the share of each in the variance.
         cv_loss_: The held-out loss on the rows tuned on, or NaN if nothing was tuned.
         history_: Lists of the `loss`, `rows` and `kernel` of each tuning step.
         converged_: Whether the final fit converged. If not, `fit` warns.
@@ -89,7 +91,7 @@ class SVMClassifier(KernelClassifier):
 
     def __init__(
         self,
-        kernel: Kernel | None = None,
+        kernel: Kernel | str | None = None,
         *,
         C: float | None = None,
         multiclass: str = "ovo",

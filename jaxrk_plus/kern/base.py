@@ -20,7 +20,8 @@ from jaxrk_plus.kern.points import (
     common_points,
     rounding_in_float32,
 )
-from jaxrk_plus.kern.rows import Points, SparseRows, in_dense_blocks
+from jaxrk_plus.kern.rows import Points, SparseRows
+from jaxrk_plus.kern.sparse import in_dense_blocks
 from jaxrk_plus.linalg import product
 
 

@@ -12,7 +12,8 @@ from jaxtyping import Array
 from jaxrk_plus._arrays import cast_like
 from jaxrk_plus.kern.base import CompositeKernel, Kernel
 from jaxrk_plus.kern.dot import LinearKernel
-from jaxrk_plus.kern.rows import Points, SparseRows, in_dense_blocks
+from jaxrk_plus.kern.rows import Points, SparseRows
+from jaxrk_plus.kern.sparse import in_dense_blocks
 from jaxrk_plus.kern.stationary import GaussianKernel
 
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxrk_plus._arrays import cast_like
 from jaxrk_plus.constraints import Frozen, NonNegative, Positive, constrained
 from jaxrk_plus.kern.base import Kernel, isotropic, per_column
-from jaxrk_plus.kern.rows import Points, sparse_products
+from jaxrk_plus.kern.rows import Points
+from jaxrk_plus.kern.sparse import sparse_products
 from jaxrk_plus.linalg import fence, matmul
 
 

@@ -14,7 +14,8 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxrk_plus._arrays import cast_like, is_traced
 from jaxrk_plus.constraints import Positive, Real, constrained
 from jaxrk_plus.kern.base import Kernel, isotropic, per_column
-from jaxrk_plus.kern.rows import Points, look_equal, sparse_products
+from jaxrk_plus.kern.rows import Points
+from jaxrk_plus.kern.sparse import look_equal, sparse_products
 from jaxrk_plus.linalg import fence, squared_distances, squared_distances_from_products
 
 

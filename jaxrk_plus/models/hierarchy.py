@@ -116,7 +116,7 @@ class Hierarchy:
         )
 
     def over(self, classes: Iterable) -> Self:
-        """Return the tree of these classes, in this order, given as labels or numbers."""
+        """Return the tree of these labels or class numbers, in this order."""
         wanted = list(map(_plain, classes))
         known: dict = dict(zip(self.labels, self.paths, strict=True))
         if not any(label in known for label in wanted):

@@ -6,10 +6,11 @@ from jaxrk_plus.rkhs.combined import CombVec
 from jaxrk_plus.rkhs.conditional import Cdo, Cmo, koopman, perron_frobenius
 from jaxrk_plus.rkhs.covariance import CovOp, CrossCovOp, regul_schedule
 from jaxrk_plus.rkhs.expansion import Expansion
-from jaxrk_plus.rkhs.gram import TiledGram, gram_operator
+from jaxrk_plus.rkhs.gram import gram_operator
 from jaxrk_plus.rkhs.metric import distances, median_distance
 from jaxrk_plus.rkhs.operator import ComplexVec, Eigenpairs, FiniteOp
 from jaxrk_plus.rkhs.subsets import InducingSet, herd, inducing_set
+from jaxrk_plus.rkhs.tiled import TiledGram
 from jaxrk_plus.rkhs.vector import FiniteVec, precomputed
 
 __all__ = [

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from jaxtyping import Array, Float, Int
-
 from jaxrk_plus.linalg import (
     Gram,
     PerColumnGram,
@@ -14,38 +12,13 @@ from jaxrk_plus.linalg import (
 )
 from jaxrk_plus.rkhs.base import Vec
 from jaxrk_plus.rkhs.linear import SparseLinearGram, is_sparse_linear
+from jaxrk_plus.rkhs.tiled import TiledGram
 
 Features = Vec | Sequence[Vec]
 Storage = Literal["auto", "stored", "tiled"]
 
 # Differentiating a stored matrix briefly takes about four times its size.
 _MOST_STORED_BYTES = 2**30
-
-
-class TiledGram(Gram):
-    """The Gram matrix of `vector`, recomputed in tiles for each product."""
-
-    vector: Vec
-
-    def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
-        return self.vector.inner(self.vector.combine(v))
-
-    def diag(self) -> Float[Array, " n"]:
-        return self.vector.diag_inner()
-
-    def columns(self, index: Int[Array, " r"]) -> Float[Array, "n r"]:
-        return self.vector.inner(self.vector[index])
-
-    def block(
-        self, rows: Int[Array, " q"], columns: Int[Array, " r"]
-    ) -> Float[Array, "q r"]:
-        return self.vector[rows].inner(self.vector[columns])
-
-    def take(self, index: Int[Array, " r"]) -> "TiledGram":
-        return TiledGram(self.vector[index].compact())
-
-    def dense(self) -> Float[Array, "n n"]:
-        return self.vector.inner()
 
 
 def gram_operator(features: Features, storage: Storage = "auto") -> Gram:

@@ -3,16 +3,17 @@
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxrk_plus._arrays import cast_like
 from jaxrk_plus.kern import Kernel, LinearKernel, PolynomialKernel, ScaledKernel
 from jaxrk_plus.kern.base import per_column
 from jaxrk_plus.kern.rows import SparseRows
-from jaxrk_plus.linalg import Gram, matmul
+from jaxrk_plus.linalg import matmul
 from jaxrk_plus.linalg.sparse import SparseMatrix
 from jaxrk_plus.reduce.algebra import transpose
 from jaxrk_plus.reduce.base import apply_all
+from jaxrk_plus.rkhs.tiled import TiledGram
 from jaxrk_plus.rkhs.vector import FiniteVec
 
 
@@ -45,7 +46,7 @@ def is_sparse_linear(vector: Any) -> bool:
     )
 
 
-class SparseLinearGram(Gram):
+class SparseLinearGram(TiledGram):
     r"""$v\,X(X^\top\cdot) + s$, in time and memory for the entries of $X$ alone."""
 
     likes_batches: ClassVar[bool] = False  # What it gathers would leave the cache.
@@ -82,14 +83,6 @@ class SparseLinearGram(Gram):
 
     def diag(self) -> Float[Array, " n"]:
         return self.norms
-
-    def columns(self, index: Int[Array, " r"]) -> Float[Array, "n r"]:
-        return self.vector.inner(self.vector[index])
-
-    def block(
-        self, rows: Int[Array, " q"], columns: Int[Array, " r"]
-    ) -> Float[Array, "q r"]:
-        return self.vector[rows].inner(self.vector[columns])
 
 
 def on_slopes(features: Any, coef: Float[Array, "n c"]) -> tuple[FiniteVec, Array]:

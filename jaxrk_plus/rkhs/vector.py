@@ -14,7 +14,8 @@ from jaxrk_plus.kern.base import read_points
 from jaxrk_plus.kern.composed import check_takes_elements, checked_kernel
 from jaxrk_plus.kern.density import as_density
 from jaxrk_plus.kern.points import common_points
-from jaxrk_plus.kern.rows import GramRows, Rows, checked_gram
+from jaxrk_plus.kern.precomputed import GramRows, checked_gram
+from jaxrk_plus.kern.rows import Rows
 from jaxrk_plus.linalg import nonnegative
 from jaxrk_plus.reduce import LinearReduce, Reduce
 from jaxrk_plus.reduce.algebra import Chain

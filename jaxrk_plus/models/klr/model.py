@@ -1,69 +1,30 @@
-r"""Multiclass kernel logistic regression (Seeger, JMLR 9, 2008).
+"""Fitting logistic regression, and its held-out loss."""
 
-With $\tilde K = K + \sigma^2 11^T$ and scores $u = \tilde K\alpha$, `fit` minimises
-
-$$\Phi = \sum_i w_i\,[\operatorname{logsumexp}(u_i) - y_i^T u_i]
-+ \tfrac12 \alpha^T \tilde K \alpha.$$
-
-The kernel's amplitude is the only regulariser: it plays the part of an SVM's C.
-
->>> import jax, numpy as np
->>> from jaxrk_plus.kern import GaussianKernel
->>> from jaxrk_plus.rkhs import FiniteVec
->>> x = np.linspace(-3, 3, 30)[:, None]
->>> y = abs(x[:, 0]) < 1.5
->>> fit(FiniteVec(10.0 * GaussianKernel(1.0), x), y)([[0.0], [3.0]]).argmax(1).tolist()
-[1, 0]
->>> def criterion(kernel):
-...     return cv_loss(FiniteVec(kernel, x), y, np.arange(30) % 5)
->>> bool(jax.grad(criterion)(10.0 * GaussianKernel(1.0)).amplitude < 0)
-True
-"""
-
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxrk_plus._arrays import as_count, as_finite, as_setting, is_traced
-from jaxrk_plus.constraints import NonNegative, PositiveSemidefinite
 from jaxrk_plus.linalg import (
     Gram,
-    MixedGram,
-    OffsetGram,
-    default_tol,
     matmul,
 )
 from jaxrk_plus.models.folds import Folds, as_folds
-from jaxrk_plus.models.mode import Mode, Settings, find_mode, step_without
+from jaxrk_plus.models.klr.problem import Problem, Solver, read_problem
+from jaxrk_plus.models.mode import Mode, find_mode, step_without
 from jaxrk_plus.models.preconditioners import (
     exact_inverse,
-    landmark_inverse,
-    no_inverse,
 )
 from jaxrk_plus.models.softmax import SoftmaxLoss, softmax
-from jaxrk_plus.models.targets import class_counts
-from jaxrk_plus.rkhs import Expansion, gram_operator
+from jaxrk_plus.rkhs import Expansion
 from jaxrk_plus.rkhs.expansion import MixedExpansion
 from jaxrk_plus.rkhs.gram import (
     Features,
     Storage,
     as_seen_by,
-    as_vectors,
-    low_rank_operator,
 )
-
-__all__ = ["CrossValidation", "LogisticModel", "cross_validate", "cv_loss", "fit"]
-
-Solver = Literal["pcg", "cg", "exact"]
-_INVERSES: dict[str, Any] = {
-    "pcg": landmark_inverse,
-    "cg": no_inverse,
-    "exact": exact_inverse,
-}
 
 
 class LogisticModel(Expansion):
@@ -165,7 +126,7 @@ def fit(
             operator to use in its place, such as a low-rank approximation.
         start: Coefficients to start from, such as another fit's `coef`.
     """
-    return _fit(_problem(**locals()))
+    return _fit(read_problem(**locals()))
 
 
 def cross_validate(
@@ -188,7 +149,7 @@ def cross_validate(
             Newton step from the full fit, which is close and several times cheaper.
         **options: Any option of `fit`.
     """
-    problem = _problem(features, y, **(fit.__kwdefaults__ | options))  # type: ignore[operator]
+    problem = read_problem(features, y, **(fit.__kwdefaults__ | options))  # type: ignore[operator]
     return _cross_validate(problem, as_folds(folds, len(problem.counts), key), refit)
 
 
@@ -220,141 +181,33 @@ def cv_loss(
     return loss + jnp.sum(model.coef * model.scores) / (2 * total)
 
 
-class _Problem(NamedTuple):
-    features: Features | Gram
-    counts: Array
-    bias_variance: Array
-    mixing: Array | None
-    rank: int | None
-    keep_diagonal: bool
-    start: Array | None
-    settings: Settings
-    gram: Gram | Storage
-
-    def prior(self) -> OffsetGram:
-        gram = self._kernel()
-        if self.mixing is not None:
-            gram = MixedGram(gram, self.mixing)
-        return OffsetGram(gram, self.bias_variance)
-
-    def _kernel(self) -> Gram:
-        if isinstance(self.features, Gram):
-            return self.features
-        if isinstance(self.gram, Gram):
-            return self.gram
-        if self.rank is None:
-            return gram_operator(self.features, self.gram)
-        return low_rank_operator(self.features, self.rank, self.keep_diagonal)
-
-    def model(self, prior: Any, mode: Mode) -> LogisticModel:
-        penalty = jnp.sum(mode.coef * mode.scores) / 2
-        kernel = prior.gram if self.mixing is None else prior.gram.gram
-        return LogisticModel(
-            features=as_seen_by(kernel, self.features),
-            coef=mode.coef,
-            bias=prior.bias(mode.coef),
-            mixing=self.mixing,
-            scores=mode.scores,
-            objective=SoftmaxLoss(self.counts).value(mode.scores) + penalty,
-            converged=mode.converged,
-            stalled=mode.stalled,
-            steps=mode.steps,
-            residual=mode.change,
-            noise=mode.noise,
-        )
-
-
-def _problem(
-    features: Features | Gram,
-    y: ArrayLike,
-    n_classes: int | None,
-    sample_weight: ArrayLike | None,
-    bias_variance: ArrayLike,
-    mixing: ArrayLike | None,
-    rank: int | None,
-    keep_diagonal: bool,
-    tol: ArrayLike | None,
-    max_iter: ArrayLike,
-    solver: Solver,
-    gram: Gram | Storage,
-    start: ArrayLike | None,
-) -> _Problem:
-    """Check the arguments, and turn settings into arrays so that none recompiles."""
-    parts: tuple = (features,) if isinstance(features, Gram) else as_vectors(features)
-    n, dtype = len(parts[0]), jnp.result_type(*(part.dtype for part in parts))
-    if isinstance(features, list | tuple):
-        features = parts
-    matrix = None if mixing is None else as_finite(mixing, "mixing").astype(dtype)
-    n_classes = _class_count(features, matrix, n_classes)
-    counts = class_counts(y, n, n_classes, sample_weight)
-    coef = None if start is None else as_finite(start, "start").astype(dtype)
-    if coef is not None and coef.shape != counts.shape:
-        raise ValueError(f"start must have shape {counts.shape}, not {coef.shape}.")
-    if isinstance(gram, Gram) and len(gram) != n:
-        raise ValueError(f"gram has {len(gram)} rows, but features has {n}.")
-    if rank is not None and (isinstance(gram, Gram) or isinstance(features, Gram)):
-        raise ValueError("rank needs vectors. Give an operator to pivoted_cholesky.")
-    if solver not in _INVERSES:
-        raise ValueError(f"solver must be one of {list(_INVERSES)}, not {solver!r}.")
-    settings = Settings(
-        _INVERSES[solver],
-        as_setting(default_tol(dtype) if tol is None else tol, "tol", dtype),
-        as_setting(max_iter, "max_iter", jnp.int32),
+def _model(problem: Problem, prior: Any, mode: Mode) -> LogisticModel:
+    penalty = jnp.sum(mode.coef * mode.scores) / 2
+    kernel = prior.gram if problem.mixing is None else prior.gram.gram
+    return LogisticModel(
+        features=as_seen_by(kernel, problem.features),
+        coef=mode.coef,
+        bias=prior.bias(mode.coef),
+        mixing=problem.mixing,
+        scores=mode.scores,
+        objective=SoftmaxLoss(problem.counts).value(mode.scores) + penalty,
+        converged=mode.converged,
+        stalled=mode.stalled,
+        steps=mode.steps,
+        residual=mode.change,
+        noise=mode.noise,
     )
-    return _Problem(
-        features,
-        counts.astype(dtype),
-        _bias_variance(bias_variance, counts.shape[1]).astype(dtype),
-        matrix,
-        None if rank is None else as_count(rank, "rank"),
-        bool(keep_diagonal),
-        coef,
-        settings,
-        gram,
-    )
-
-
-def _class_count(features: Any, mixing: Any, n_classes: int | None) -> int | None:
-    """Return the number of classes, as far as the arguments fix it and agree on it."""
-    count = len(features) if isinstance(features, tuple) else None
-    if mixing is None:
-        if count and n_classes not in (None, count):
-            raise ValueError(f"Got {count} vectors for {n_classes} classes.")
-        return n_classes or count
-    if mixing.ndim != 2 or mixing.shape != (
-        n_classes or len(mixing),
-        count or mixing.shape[1],
-    ):
-        raise ValueError(
-            "mixing must have a row for each class and a column for each function, "
-            f"({n_classes or 'c'}, {count or 'p'}), but has shape {mixing.shape}."
-        )
-    return len(mixing)
-
-
-def _bias_variance(value: ArrayLike, classes: int) -> Any:
-    array = as_finite(value, "bias_variance")
-    valid = array.shape in ((), (classes,), (classes, classes))
-    if valid and not is_traced(array):
-        rule = PositiveSemidefinite if array.ndim == 2 else NonNegative
-        valid = not rule(None).violation(np.asarray(array))
-    if not valid:
-        raise ValueError(
-            f"bias_variance must be one number or {classes}, not below zero, or a "
-            f"covariance matrix of that size, but got {value}."
-        )
-    return array
 
 
 @eqx.filter_jit
-def _fit(problem: _Problem) -> LogisticModel:
+def _fit(problem: Problem) -> LogisticModel:
     gram, loss = problem.prior(), SoftmaxLoss(problem.counts)
     mode, _ = find_mode(gram, loss, problem.start, problem.settings)
-    return problem.model(gram, mode)
+    return _model(problem, gram, mode)
 
 
 @eqx.filter_jit
-def _cross_validate(problem: _Problem, folds: Folds, refit: bool) -> CrossValidation:
+def _cross_validate(problem: Problem, folds: Folds, refit: bool) -> CrossValidation:
     gram, loss, settings = (
         problem.prior(),
         SoftmaxLoss(problem.counts),
@@ -380,5 +233,5 @@ def _cross_validate(problem: _Problem, folds: Folds, refit: bool) -> CrossValida
     held_out = jnp.sum(folds.test * problem.counts.sum(1))
     failure = jnp.where(mode.converged & ok.all(), 0, jnp.nan)
     return CrossValidation(
-        losses.sum() / held_out + failure, scores, problem.model(gram, mode)
+        losses.sum() / held_out + failure, scores, _model(problem, gram, mode)
     )

@@ -4,10 +4,9 @@ import warnings
 from functools import partial
 
 import numpy as np
-from cases.tuned import grid_for, grid_search, ours, row
+from cases import tuned
+from cases.tuned import grid_for, grid_search, ours
 from scoring import judge_classifier
-
-__all__ = ["JOBS", "row"]
 
 
 def ours_on_text(load):
@@ -40,7 +39,7 @@ def part_of_grid(name, load):
     search = GridSearchCV(SVC(cache_size=1000), grid, cv=folds, n_jobs=2, refit=False)
     return (
         lambda: search.fit(StandardScaler().fit_transform(x), y),
-        lambda found: {"loss": np.nan, "error": 100 * (1 - found.best_score_)},
+        lambda _: {"loss": np.nan, "error": np.nan},
     )
 
 
@@ -53,3 +52,7 @@ JOBS = {
         "grid": partial(part_of_grid, "skin"),
     },
 }
+
+
+def row(results):
+    return {key: cell.replace(" / nan", "") for key, cell in tuned.row(results).items()}

@@ -44,7 +44,7 @@ class Expansion(eqx.Module):
         return jnp.hstack([_scores(f, a[:, None], x) for f, a, x in jobs]) + self.bias
 
     def reduced(self) -> Self:
-        """Return the same functions on as few elements as their form allows."""
+        """@private Return the functions on as few elements as their form allows."""
         if not isinstance(self.features, list | tuple):
             features, coef = _fewest(self.features, self.coef)
             return replace(self, features=features, coef=coef)

@@ -52,6 +52,7 @@ assert maps() - start < (grown - start) / 2
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 def test_batched_float32_equals_float64_at_sizes_where_xla_fuses_sums(rng):
     x = rng.normal(size=(2100, 5))
     y = np.argmax(x + rng.normal(size=x.shape), 1)

@@ -206,6 +206,7 @@ def test_the_svm_is_libsvms_on_the_callers_rows():
     assert not hasattr(model, "predict_proba") and model.history_["loss"] == []
 
 
+@pytest.mark.slow
 def test_the_svm_keeps_only_its_support_vectors(rng):
     x = rng.normal(size=(3000, 40))
     x[:, 0] += 5 * np.sign(x[:, 0])

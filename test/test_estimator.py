@@ -46,6 +46,7 @@ def test_an_untuned_kernel_is_used_exactly_as_written():
     assert model.kernel_ == UNIT and model.history_["loss"] == []
 
 
+@pytest.mark.slow
 def test_auto_tunes_only_what_was_left_unsaid():
     assert Model(3.0 * UNIT).fit(X, Y).kernel_ == 3.0 * UNIT
     amplitude_only = Model(UNIT).fit(X, Y)
@@ -109,6 +110,7 @@ def test_ard_finds_the_columns_that_matter(rng):
     )
 
 
+@pytest.mark.slow
 def test_per_class_kernels_differ_and_make_the_model():
     y = np.where(np.hypot(*X.T) < 0.6, 2, X[:, 0] > 0)
     model = Model(per_class=True).fit(X, y)

@@ -82,6 +82,7 @@ def test_a_weight_is_a_number_of_copies():
     assert_allclose(model.log_evidence, wanted.log_marginal_likelihood_value_)
 
 
+@pytest.mark.slow
 def test_criteria_and_predictions_survive_jit_vmap_and_grad():
     def total(inputs):
         kernel, x, y, noise, weights = inputs

@@ -32,6 +32,7 @@ def test_bags_give_the_model_of_their_gram_matrix():
     assert_allclose(model.predict([BAGS[70].tolist()]), wanted[10])
 
 
+@pytest.mark.slow
 def test_bags_tune_whatever_their_units_order_and_container():
     clean = GPRegressor().fit(BAGS[:60], SPREADS[:60])
     assert clean.score(BAGS[60:], SPREADS[60:]) > 0.6
@@ -59,6 +60,7 @@ def test_a_criterion_is_differentiable_in_the_inner_and_outer_kernel(x64):
     assert_gradient(criterion, NESTED)
 
 
+@pytest.mark.slow
 def test_sequences_are_classified_by_their_k_mers(rng, x64):
     labels = np.arange(80) % 2
     texts = ["".join(rng.choice(list("acgt"), rng.integers(4, 12))) for _ in labels]
@@ -98,6 +100,7 @@ def test_graphs_are_told_apart_by_their_neighbourhoods(rng, x64):
     assert_allclose(model(graphs[20:]), alternate[20:], atol=0.25)
 
 
+@pytest.mark.slow
 def test_a_product_of_bags_and_rows_is_tuned(rng):
     sign = rng.choice([-1e3, 1e3], (80, 1)) + rng.normal(size=(80, 1))
     y = SPREADS * np.sign(sign[:, 0])

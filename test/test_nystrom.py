@@ -142,6 +142,7 @@ def test_repeated_eigenvalues_have_gradients(x64):
 
 
 @pytest.mark.parametrize("solver", ["direct", "cg"])
+@pytest.mark.slow
 def test_the_holdout_loss_is_differentiable_in_everything(x64, solver):
     held = np.arange(100) % 4 == 0
 

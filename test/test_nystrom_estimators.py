@@ -97,6 +97,7 @@ def test_probabilities_are_calibrated(rng):
     assert np.array_equal(model.predict(x[5000:]), found.argmax(1))
 
 
+@pytest.mark.slow
 def test_tiny_and_lopsided_problems_are_classified():
     assert NystromClassifier().fit([[-2], [2]], [0, 1]).predict(
         [[-2], [2]]
@@ -106,6 +107,7 @@ def test_tiny_and_lopsided_problems_are_classified():
     assert model.predict(x[2:]).tolist() == labels[2:]
 
 
+@pytest.mark.slow
 def test_noise_in_groups_gives_even_odds(rng):
     x = np.repeat(X[:40], 5, 0) + 1e-3 * rng.normal(size=(200, 2))
     labels = np.repeat(rng.permutation(40) % 2, 5)

@@ -104,6 +104,7 @@ def test_sparse_logistic_regression_is_scikit_learns(x64):
         assert_allclose(model.predict_proba(queries), expected, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_linear_criterion_equals_the_dense_one_and_has_its_gradient(x64):
     def criterion(params, rows=S):
         kernel = params[0] * LinearKernel(length_scale=params[1], origin=ORIGIN)
@@ -239,6 +240,7 @@ def test_indicators_beside_a_column_in_odd_units_are_no_documents(numbers, rng):
     assert_allclose(Columns.of(x, None).lengths(0.0)[-1], x[:, -1].std(), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_sparse_frame_is_a_sparse_matrix():
     frame = pd.DataFrame(X).astype(pd.SparseDtype(float, 0))
     model = KernelLogisticRegression(LinearKernel(), tune=False)

@@ -39,6 +39,7 @@ def test_small_mmds(other, biased, unbiased):
     )
 
 
+@pytest.mark.slow
 def test_statistics_equal_their_formulas_and_are_differentiable(x64):
     assert_allclose(stats.mmd2(KERNEL, X, Y), dense_mmd2(X, Y))
     assert_allclose(stats.hsic(KERNEL, KERNEL, X[:20], Y), dense_hsic(X[:20], Y))

@@ -93,6 +93,7 @@ def test_hierarchical_scores_are_those_worked_by_hand():
 
 
 @pytest.mark.parametrize("solver", ["pcg", "exact"])
+@pytest.mark.slow
 def test_a_hierarchy_sums_a_function_and_a_bias_for_each_node(solver, x64):
     variances, offsets = RNG.uniform(0.2, 2, (2, len(TREE.nodes)))
     bias = TREE.ancestors * offsets @ TREE.ancestors.T
@@ -109,6 +110,7 @@ def test_a_hierarchy_sums_a_function_and_a_bias_for_each_node(solver, x64):
     )
 
 
+@pytest.mark.slow
 def test_mixing_joins_functions_with_kernels_of_their_own(x64):
     scales = [0.5, 1.0, 2.0]
     model = klr.fit([FiniteVec(GaussianKernel(s), X) for s in scales], Y, mixing=MIXING)
@@ -118,6 +120,7 @@ def test_mixing_joins_functions_with_kernels_of_their_own(x64):
     )
 
 
+@pytest.mark.slow
 def test_a_tree_of_depth_one_an_identity_and_full_rank_are_the_flat_model(x64):
     features, flat_tree = FiniteVec(KERNEL, X), Hierarchy.from_paths("abcd")
     flat = klr.cross_validate(features, Y, FOLDS)
@@ -132,6 +135,7 @@ def test_a_tree_of_depth_one_an_identity_and_full_rank_are_the_flat_model(x64):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_mixed_fits_converge_in_float32_whatever_the_rank_of_the_mixing(seed):
     rng = np.random.default_rng(seed)
     mixing = (
@@ -145,6 +149,7 @@ def test_mixed_fits_converge_in_float32_whatever_the_rank_of_the_mixing(seed):
 
 
 @pytest.mark.parametrize("keep_diagonal", [False, True])
+@pytest.mark.slow
 def test_a_low_rank_model_predicts_with_the_kernel_it_was_fitted_with(
     keep_diagonal, x64
 ):
@@ -214,6 +219,7 @@ def test_every_criterion_has_the_gradient_of_finite_differences(name, x64):
     assert_gradient(criterion, np.array([1.3, 0.7, 2.1]))
 
 
+@pytest.mark.slow
 def test_an_operator_alone_is_enough_to_fit_and_predict(x64):
     model = klr.fit(several(np.array([2.0, 3.0])), Y)
     kernels = [lambda a, b: 10 * gaussian(a, b) + 3 * a @ b.T] * 4
@@ -228,6 +234,7 @@ def test_a_low_rank_operator_projects_new_rows(x64):
     assert_allclose(model(K), model.scores, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_tuning_a_sum_of_matrices_moves_their_weights_alone():
     useless = linalg.StoredGram(gaussian(X_NEW, X_NEW))
     start = linalg.SumGram([linalg.StoredGram(K), useless], np.ones(2))

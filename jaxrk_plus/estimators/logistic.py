@@ -276,7 +276,8 @@ class KernelLogisticRegression(KernelClassifier):
     def _rehearsed(self, job: Job) -> np.ndarray:
         """Fit some of the rows, as steps from zero are the dearest on all of them."""
         dtype, sample = job.precisions[0], job.sample
-        few = sample.take(np.arange(_REHEARSAL), sample.weights[:_REHEARSAL])
+        rows = np.arange(min(_REHEARSAL, len(sample) // 2))
+        few = sample.take(rows, sample.weights[rows])
         with jax.enable_x64(dtype == np.float64):
             inputs = self._inputs(job._replace(sample=few), dtype)
             inputs.options["tol"] = np.array(0.1, dtype)

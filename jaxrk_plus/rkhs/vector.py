@@ -183,8 +183,7 @@ class FiniteVec(Vec):
     def _points(self) -> Array:
         if isinstance(self.insp_pts, Vec | Rows):
             raise TypeError(
-                "This needs a vector on dense points, not on RKHS elements or "
-                "sparse rows."
+                "This needs a vector on points, not on RKHS elements or sparse rows."
             )
         return self.insp_pts
 

@@ -282,9 +282,8 @@ class KernelLogisticRegression(KernelClassifier):
             inputs = self._inputs(job._replace(sample=few), dtype)
             inputs.options["tol"] = np.array(0.1, dtype)
             coef = _newton(inputs, None, np.array(20), "auto").coef
-        return np.pad(
-            np.nan_to_num(coef), [(0, bucket(len(sample)) - len(few)), (0, 0)]
-        )
+        rest = bucket(len(sample)) - len(coef)
+        return np.pad(np.nan_to_num(coef), [(0, rest), (0, 0)])
 
     def _low_rank(self, job: Job, dtype: Any) -> LowRank | None:
         rank, keep = self._given_rank(len(job.sample)), bool(self.keep_diagonal)

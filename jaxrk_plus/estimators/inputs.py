@@ -15,6 +15,7 @@ from jaxrk_plus.estimators.layout import (
     kernel_of,
     take_apart,
 )
+from jaxrk_plus.estimators.tables import as_dense
 from jaxrk_plus.kern import Kernel
 from jaxrk_plus.kern.precomputed import checked_gram
 from jaxrk_plus.kern.rows import tidy
@@ -39,7 +40,7 @@ def read_inputs(estimator: Any, X: Any, *, reset: bool) -> Inputs:
     if issparse(X) or not _holds_bags(X):
         points = _table(estimator, X, reset)
         if estimator._precomputed:
-            points = points.toarray() if issparse(points) else points
+            points = as_dense(points)
             if reset:
                 given = Precomputed(
                     table=checked_gram(points, "With kernel='precomputed', X")

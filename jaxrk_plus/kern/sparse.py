@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxrk_plus.kern.rows import Points, SparseRows
 from jaxrk_plus.linalg import fence
+from jaxrk_plus.linalg.tiles import in_blocks
 
 _DENSE_ENTRIES = 2**22  # The most that are ever written out at once.
 
@@ -52,16 +51,9 @@ def in_dense_blocks(answer: Callable[..., Array], *points: Points) -> Array:
         return _written_out(rows, jnp.asarray(rows.used), rows.width).T
 
     size = min(max(_DENSE_ENTRIES // points[0].shape[1], 1), 1024)
-    return _in_blocks(lambda *some: answer(*map(dense, some)), points, size)
-
-
-def _in_blocks(answer: Callable[..., Array], points: tuple, size: int) -> Array:
-    n = len(points[0])
-    if n <= size:
-        return answer(*points)
-    blocks = jnp.arange(n + -n % size).reshape(-1, size) % n
-    rows = lax.map(jax.checkpoint(lambda i: answer(*(p[i] for p in points))), blocks)
-    return rows.reshape(-1, *rows.shape[2:])[:n]
+    return in_blocks(
+        lambda *some: answer(*map(dense, some)), points[0], size, *points[1:]
+    )
 
 
 def _written_out(rows: SparseRows, places: Array, height: int) -> Float[Array, "h n"]:
@@ -79,23 +71,19 @@ def _beside(
     height = len(x.used)
     size = min(max(_DENSE_ENTRIES // height // 16 * 16, 16), 64)
     if not isinstance(y, SparseRows):
-        return _in_blocks(
-            lambda b, *m: answer(fence(x.on_used(b).T), *m), (y, *more), size
+        return in_blocks(
+            lambda b, *m: answer(fence(x.on_used(b).T), *m), y, size, *more
         )
     lookup = jnp.full(x.width, height).at[x.used].set(jnp.arange(height), mode="drop")
     places = jnp.take(lookup, y.used, mode="fill", fill_value=height)
-    return _in_blocks(
-        lambda b, *m: answer(_written_out(b, places, height), *m), (y, *more), size
+    return in_blocks(
+        lambda b, *m: answer(_written_out(b, places, height), *m), y, size, *more
     )
 
 
 def _dots(x: Points, y: Points, weights: Array) -> Float[Array, "n m"]:
-    if isinstance(y, SparseRows) and not (
-        isinstance(x, SparseRows) and len(x) >= len(y)
-    ):
+    if not isinstance(x, SparseRows) or (isinstance(y, SparseRows) and len(x) < len(y)):
         return _dots(y, x, weights).T
-    if not isinstance(x, SparseRows):
-        return jnp.matmul(x * weights, y.T, precision="highest")  # type: ignore[union-attr]
     own = x.on_used(weights)
     return _beside(x, y, lambda block: x.table.some_times(x.index, own, block).T).T
 

@@ -1,6 +1,7 @@
 """The tiled product A·k(X, Y)·Bᵀ: the one place where a kernel meets many points."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -94,6 +95,16 @@ def product_diagonal(
     corners = np.column_stack([first, first + lag])[first + lag < n].astype(np.int32)
     total = jnp.zeros(len(side), jnp.result_type(x, side.weights))
     return lax.scan(jax.checkpoint(add_tile, prevent_cse=False), total, corners)[0]
+
+
+def in_blocks(answer: Callable[..., Array], rows: Any, size: int, *more: Any) -> Array:
+    """Return `answer(rows, *more)`, which has a row for each, from `size` at a time."""
+    n, every = len(rows), (rows, *more)
+    if n <= size:
+        return answer(*every)
+    blocks = jnp.arange(n + -n % size).reshape(-1, size) % n
+    found = lax.map(jax.checkpoint(lambda i: answer(*(r[i] for r in every))), blocks)
+    return found.reshape(-1, *found.shape[2:])[:n]
 
 
 def _usual_tile(x: Array) -> int:

@@ -33,11 +33,12 @@ from jaxrk_plus._arrays import as_count, as_setting, as_weights
 from jaxrk_plus.linalg import Cholesky, matmul, require_memory, safe_power
 from jaxrk_plus.linalg.factor import factorise
 from jaxrk_plus.linalg.gaussian import log_normal, solve_with_diagonal, square_root
+from jaxrk_plus.linalg.tiles import in_blocks
 from jaxrk_plus.models.folds import Folds, as_folds
 from jaxrk_plus.models.targets import as_outputs, standardization
 from jaxrk_plus.rkhs import Expansion, Vec
 from jaxrk_plus.rkhs.base import checked_vector
-from jaxrk_plus.rkhs.expansion import as_queries, in_blocks
+from jaxrk_plus.rkhs.expansion import as_queries
 
 __all__ = ["GaussianProcess", "cv_loss", "fit", "log_evidence", "loo_loss"]
 

@@ -1,22 +1,18 @@
 """The kernel expansion that every fitted model predicts with."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxrk_plus.kern.points import as_points
 from jaxrk_plus.linalg import Gram, PivotedGram, matmul
-from jaxrk_plus.reduce.algebra import transpose
-from jaxrk_plus.reduce.base import apply_all
 from jaxrk_plus.rkhs.base import Vec
 from jaxrk_plus.rkhs.gram import Features
-from jaxrk_plus.rkhs.linear import is_sparse_linear, on_slopes
+from jaxrk_plus.rkhs.linear import is_sparse_linear, on_atoms, on_slopes
 
 
 class Expansion(eqx.Module):
@@ -71,19 +67,9 @@ def as_queries(features: Vec, inputs: ArrayLike | Vec) -> Vec:
     return inputs if isinstance(inputs, Vec) else features.embed(inputs)
 
 
-def in_blocks(answer: Callable[[Vec], Array], queries: Vec, size: int) -> Array:
-    """Return `answer(queries)`, which has a row for each, from `size` at a time."""
-    m = len(queries)
-    if m <= size:
-        return answer(queries)
-    blocks = jnp.arange(m + -m % size).reshape(-1, size) % m
-    rows = lax.map(jax.checkpoint(lambda index: answer(queries[index])), blocks)
-    return rows.reshape(-1, *rows.shape[2:])[:m]
-
-
 def _fewest(features: Any, coef: Array) -> tuple[Any, Array]:
     if isinstance(features, Vec) and len(features) > features.n_atoms:
-        coef = apply_all(transpose(features.reduce, features.n_atoms), coef)
+        coef = on_atoms(features, coef)
         features = features._over(features._sources, ())
     return on_slopes(features, coef) if is_sparse_linear(features) else (features, coef)
 

@@ -13,6 +13,7 @@ from jaxrk_plus.linalg import matmul
 from jaxrk_plus.linalg.sparse import SparseMatrix
 from jaxrk_plus.reduce.algebra import transpose
 from jaxrk_plus.reduce.base import apply_all
+from jaxrk_plus.rkhs.base import Vec
 from jaxrk_plus.rkhs.tiled import TiledGram
 from jaxrk_plus.rkhs.vector import FiniteVec
 
@@ -74,7 +75,7 @@ class SparseLinearGram(TiledGram):
 
     def apply(self, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
         rows: Any = self.vector.insp_pts
-        coef = _on_atoms(self.vector, v)
+        coef = on_atoms(self.vector, v)
         total = coef.sum(0)
         slopes = rows.sums(coef) - self.origin[:, None] * total
         constant = self.offset * total - matmul(self.weighted_origin, slopes)
@@ -91,7 +92,7 @@ def on_slopes(features: Any, coef: Float[Array, "n c"]) -> tuple[FiniteVec, Arra
     Returns:
         The vector of those points, and the functions' coefficients on it.
     """
-    rows, coef, origin = features.insp_pts, _on_atoms(features, coef), _origin(features)
+    rows, coef, origin = features.insp_pts, on_atoms(features, coef), _origin(features)
     rest = 1 - coef.sum(0)
     points = (
         (rest[:, None] * origin).at[:, rows.used].add(rows.sums(coef).T, mode="drop")
@@ -100,7 +101,8 @@ def on_slopes(features: Any, coef: Float[Array, "n c"]) -> tuple[FiniteVec, Arra
     return FiniteVec(features.k, jnp.vstack([points, origin])), jnp.vstack([own, -rest])
 
 
-def _on_atoms(vector: FiniteVec, coef: Array) -> Array:
+def on_atoms(vector: Vec, coef: Array) -> Array:
+    """Turn coefficients on the elements of `vector` into those on its atoms."""
     return apply_all(transpose(vector.reduce, vector.n_atoms), coef)
 
 

@@ -13,12 +13,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxrk_plus._arrays import as_count
 from jaxrk_plus.linalg import einsum, fence, matmul, require_memory, safe_power
 from jaxrk_plus.linalg.gaussian import square_root
+from jaxrk_plus.linalg.tiles import in_blocks
 from jaxrk_plus.models.gpc.links import Link
 from jaxrk_plus.models.gpc.predictive import even_normals, softmax_log_proba
 from jaxrk_plus.models.gpc.priors import InducingPrior
 from jaxrk_plus.models.gpc.sites import Covariance
 from jaxrk_plus.rkhs import Expansion, Vec
-from jaxrk_plus.rkhs.expansion import as_queries, in_blocks
+from jaxrk_plus.rkhs.expansion import as_queries
 
 _QUERIES = 256  # How many are answered at a time.
 
